@@ -1,0 +1,99 @@
+"""Dispatch: the first backend that can run a call gets it."""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Protocol, cast
+
+from torch import Tensor
+
+from ..params import Params
+from .validate import check_device_data
+
+NAMES = ("native", "triton", "reference")
+
+
+class Backend(Protocol):
+    """What each module named in NAMES offers."""
+
+    def why_not(self, params: Params) -> str | None:
+        """One sentence on why it cannot run this call, or None if it can."""
+
+    def describe(self, params: Params) -> str:
+        """The kernel and the splits that it would use."""
+
+    def run(self, params: Params) -> None:
+        """Writes the results."""
+
+
+_forced: ContextVar[str | None] = ContextVar("flash_mla_rocm_backend", default=None)
+_logged: set[str] = set()
+
+
+@cache
+def load(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+
+
+def _known(source: str, name: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"{source} must be one of {', '.join(NAMES)}, got {name!r}")
+    return name
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs the calls inside the block on `"native"`, `"triton"` or `"reference"`.
+
+    A call which that backend cannot run raises a ValueError that says why.
+    """
+    token = _forced.set(_known("name", name))
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def choose(params: Params) -> str:
+    """The name of the backend that gets this call."""
+    forced = _forced.get() or os.environ.get("FLASH_MLA_ROCM_BACKEND")
+    if forced:
+        reason = load(_known("FLASH_MLA_ROCM_BACKEND", forced)).why_not(params)
+        if reason:
+            raise ValueError(f"the {forced} backend cannot run this call: {reason}")
+        return forced
+    if not params.device_tensor.is_cuda:
+        return "reference"
+    if not load("native").why_not(params):
+        return "native"
+    reason = load("triton").why_not(params)
+    if not reason:
+        return "triton"
+    warnings.warn(f"flash_mla_rocm is using its slow reference backend: {reason}", stacklevel=2)
+    return "reference"
+
+
+def run(params: Params) -> None:
+    name = choose(params)
+    if name == "reference" or os.environ.get("FLASH_MLA_ROCM_CHECK") == "1":
+        check_device_data(params)
+    if os.environ.get("FLASH_MLA_ROCM_LOG") == "1":
+        _log(name, params)
+    load(name).run(params)
+
+
+def _log(name: str, params: Params) -> None:
+    shapes = ", ".join(
+        f"{field} {list(value.shape)}"
+        for field, value in zip(params._fields, params, strict=True)
+        if isinstance(value, Tensor)
+    )
+    line = f"flash_mla_rocm: {name}: {load(name).describe(params)} ({shapes})"
+    if line not in _logged:
+        _logged.add(line)
+        print(line, file=sys.stderr)

@@ -1,0 +1,3 @@
+"""FlashMLA's submodule of this name, for code that imports from it."""
+
+from . import *  # noqa: F403
