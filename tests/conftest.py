@@ -1,0 +1,100 @@
+"""Fixtures that run a test once on each backend, and skip it where the hardware is missing."""
+
+import importlib.util
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from flash_mla_rocm import use_backend
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+IN_XDIST_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+
+_REFERENCE = pytest.param("reference")
+_TRITON_ON_GPU = pytest.param("triton", marks=pytest.mark.gpu)
+_TRITON = _TRITON_ON_GPU if HAS_GPU else pytest.param("triton")
+_NATIVE = pytest.param("native", marks=pytest.mark.gpu)
+
+
+class Backend(NamedTuple):
+    name: str
+    device: torch.device
+
+
+def has_hopper():
+    return HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+
+
+def pytest_configure():
+    if IN_XDIST_WORKER:
+        workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
+    if HAS_TRITON and not HAS_GPU:
+        # Before collection, since Triton reads the setting when a kernel is defined.
+        from . import triton_interpreter
+
+        triton_interpreter.install()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _default_environment(monkeypatch):
+    for setting in ("BACKEND", "CHECK", "LOG"):
+        monkeypatch.delenv(f"FLASH_MLA_ROCM_{setting}", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_gpu_clean(request):
+    """Blames a device fault on the test that caused it, and frees memory for other workers."""
+    yield
+    if not request.node.get_closest_marker("gpu"):
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        if IN_XDIST_WORKER:
+            os._exit(1)  # a fault fails every later call of a process; xdist starts another
+        raise
+    if torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
+
+
+def _forced(name):
+    if name == "triton" and not HAS_TRITON:
+        pytest.skip("needs Triton")
+    if name == "native" and not has_hopper():
+        pytest.skip("needs a Hopper GPU")
+    on_gpu = HAS_GPU and name != "reference"
+    with use_backend(name):
+        yield Backend(name, torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
+
+
+@pytest.fixture(params=[_REFERENCE, _TRITON, _NATIVE])
+def backend(request):
+    """Every backend. Without a GPU, Triton's kernels are interpreted: keep the case small."""
+    yield from _forced(request.param)
+
+
+@pytest.fixture(params=[_TRITON, _NATIVE])
+def kernel_backend(request):
+    """The backends that follow a plan and cannot raise on what only the device sees."""
+    yield from _forced(request.param)
+
+
+@pytest.fixture(params=[_REFERENCE, _TRITON])
+def portable_backend(request):
+    """The backends that take any widths."""
+    yield from _forced(request.param)
+
+
+@pytest.fixture(params=[_TRITON_ON_GPU, _NATIVE])
+def gpu_backend(request):
+    """The backends on a real GPU: for large cases, graphs and streams."""
+    yield from _forced(request.param)

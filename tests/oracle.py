@@ -1,0 +1,64 @@
+"""Attention in float64, sharing no code with the library.
+
+`attend` is the definition. A kind of call only adds a way to gather the tokens that it sees.
+"""
+
+import torch
+
+_GROUP_ELEMENTS = 2**24  # of the largest float64 temporary, unless one request is larger
+
+
+def attend(q, keys, visible, scale, d_v):
+    """Attends `q [n, s_q, h_q, d]` to the `visible [n, s_q, t]` of `keys [n, t, h_kv, d]`.
+
+    Returns `out [n, s_q, h_q, d_v]` and the natural `lse [n, h_q, s_q]`; 0 and +inf for a row
+    that sees nothing. A key that no query sees may hold anything.
+    """
+    keys = keys.double().masked_fill(~visible.any(1)[:, :, None, None], 0)
+    grouped = q.double().unflatten(2, (keys.shape[2], -1))
+    scores = torch.einsum("nshgd,nthd->nshgt", grouped, keys) * scale
+    scores.masked_fill_(~visible[:, :, None, None], -torch.inf)
+    lse = scores.logsumexp(-1).masked_fill(~visible.any(2)[:, :, None, None], torch.inf)
+    weights = (scores - lse[..., None]).exp()
+    out = torch.einsum("nshgt,nthd->nshgd", weights, keys[..., :d_v])
+    return out.flatten(2, 3), lse.flatten(2, 3).transpose(1, 2)
+
+
+def gather_pages(cache, table, lengths, tokens):
+    """The first `tokens` keys of each request, `[n, tokens, h_kv, d]`, and which of them exist."""
+    position = torch.arange(tokens, device=cache.device)
+    page = table.long()[:, position // cache.shape[1]]
+    exists = (position < lengths[:, None]) & (page >= 0)
+    return cache[page * exists, position % cache.shape[1]], exists
+
+
+def causal_mask(lengths, s_q, tokens):
+    """`[n, s_q, tokens]`, aligned so that the last query sees the last token."""
+    last_seen = lengths[:, None] - s_q + torch.arange(s_q, device=lengths.device)
+    return torch.arange(tokens, device=lengths.device) <= last_seen[:, :, None]
+
+
+def dense_decode(q, cache, table, lengths, d_v, scale, causal):
+    b, s_q, h_q, d = q.shape
+    out = q.new_zeros((b, s_q, h_q, d_v), dtype=torch.float64)
+    lse = q.new_full((b, h_q, s_q), torch.inf, dtype=torch.float64)
+    per_token = max(cache.shape[2] * d, s_q * h_q)
+    for group, tokens in _similar_lengths(lengths, per_token, s_q * h_q * d):
+        keys, exists = gather_pages(cache, table[group], lengths[group], tokens)
+        visible = exists[:, None].expand(-1, s_q, -1)
+        if causal:
+            visible = visible & causal_mask(lengths[group], s_q, tokens)
+        out[group], lse[group] = attend(q[group], keys, visible, scale, d_v)
+    return out, lse
+
+
+def _similar_lengths(lengths, elements_per_token, elements_per_request):
+    """Yields the non-empty requests in groups that fit in memory, with each group's longest."""
+    descending, order = lengths.sort(descending=True)
+    descending = descending.tolist()
+    first = 0
+    while first < len(descending) and descending[first] > 0:
+        elements = max(descending[first] * elements_per_token, elements_per_request)
+        count = max(_GROUP_ELEMENTS // elements, 1)
+        yield order[first : first + count], descending[first]
+        first += count
