@@ -1,0 +1,122 @@
+"""Tiles and grids, as pure functions of shapes and the architecture.
+
+Neither depends on the batch size or the lengths, so those never compile a kernel, and a request
+that is not split gets the same bits in any batch.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+SCRATCH_BYTES_PER_PROCESSOR = 512 * 1024
+CHUNK = 32  # channels that the combine takes together: 128 bytes of float32
+RECORD_FIELDS = 4  # int32 values that describe a piece of a split request
+_MIN_DOT = 16  # the shortest axis that tl.dot takes
+_KIB = 1024
+
+
+class Tiles(NamedTuple):
+    rows: int  # query rows of a program
+    tokens: int  # tokens of a step of its loop; divides TILE_TOKENS
+    warps: int
+    stages: int
+    programs: int  # how many to launch for each processor
+    combine_chunks: int = 256  # chunks that a step of the combine reads
+
+
+class _Target(NamedTuple):
+    shared_bytes: int  # the most that one program may use
+    tiles: tuple[Tiles, ...]  # best first; the last takes the least
+
+
+_SMALLEST = Tiles(16, 16, 4, 1, 2)
+_NARROW = Tiles(16, 32, 4, 3, 4)
+_AMPERE = (Tiles(32, 32, 8, 3, 2), _NARROW, _SMALLEST)
+_HOPPER = (Tiles(64, 64, 8, 2, 1), *_AMPERE)
+_CDNA = (Tiles(16, 32, 4, 1, 2), _SMALLEST)
+_TARGETS = {
+    "sm80": _Target(163 * _KIB, _AMPERE),
+    "sm90": _Target(227 * _KIB, _HOPPER),
+    "sm100": _Target(227 * _KIB, _AMPERE),
+    "gfx90a": _Target(64 * _KIB, _CDNA),
+    "gfx942": _Target(64 * _KIB, _CDNA),
+    "gfx950": _Target(160 * _KIB, _CDNA),
+    # The interpreter pays for each operation and each program, whatever their size.
+    "cpu": _Target(2**30, tuple(Tiles(rows, 64, 4, 1, 1, 4096) for rows in (64, 32, 16))),
+}
+_OTHER_NVIDIA = _Target(99 * _KIB, _AMPERE)  # sm86, sm89 and sm120 have the least since sm80
+_OTHER = _Target(64 * _KIB, (_SMALLEST,))
+
+
+def _target(arch: str) -> _Target:
+    modern_nvidia = arch.startswith("sm") and int(arch[2:]) >= 80
+    return _TARGETS.get(arch, _OTHER_NVIDIA if modern_nvidia else _OTHER)
+
+
+def shared_bytes_limit(arch: str) -> int:
+    return _target(arch).shared_bytes
+
+
+def padded(size: int) -> int:
+    """The length of a block axis that holds `size` elements."""
+    return max(1 << (size - 1).bit_length(), _MIN_DOT) if size else 0
+
+
+def _shared_bytes(tiles: Tiles, d: int, d_v: int) -> int:
+    """A bound on what Triton allocates: queries, keys in flight, weights, and some to reduce in."""
+    key_buffers = 2 if tiles.rows >= 64 else 1
+    operands = (tiles.rows + key_buffers * tiles.tokens) * (padded(d_v) + padded(d - d_v)) * 2
+    return operands + tiles.rows * tiles.tokens * 2 + 2 * _KIB
+
+
+@lru_cache(maxsize=256)
+def _fitting(d: int, d_v: int, arch: str) -> tuple[Tiles, ...]:
+    limit, choices = _target(arch)
+    return tuple(tiles for tiles in choices if _shared_bytes(tiles, d, d_v) <= limit)
+
+
+def why_no_tiles(d: int, d_v: int, arch: str) -> str | None:
+    if _fitting(d, d_v, arch):
+        return None
+    return f"keys of {d} channels with values of {d_v} do not fit the shared memory of {arch}"
+
+
+def decode_tiles(rows: int, d: int, d_v: int, arch: str) -> Tiles:
+    """The best tiles that fit, for `rows` query rows per cache head."""
+    return next(tiles for tiles in _fitting(d, d_v, arch) if tiles.rows <= padded(rows))
+
+
+class Grid(NamedTuple):
+    """One program for each block of rows, in each slice of each part."""
+
+    blocks: int  # over all cache heads
+    parts: int
+    slices: int
+    split: bool
+
+    @property
+    def programs(self) -> int:
+        return self.blocks * self.parts * self.slices
+
+
+def chunks(d_v: int) -> int:
+    return -(-d_v // CHUNK)
+
+
+def piece_words(tiles: Tiles, d_v: int) -> int:
+    """The four-byte words of one partial result: outputs, maxima, sums and its record."""
+    return tiles.rows * (chunks(d_v) * CHUNK + 2) + RECORD_FIELDS
+
+
+def decode_grid(
+    tiles: Tiles, rows: int, cache_heads: int, d_v: int, parts: int, split: bool, processors: int
+) -> Grid:
+    """Slices the plan's parts until the GPU is full, as far as the bound on scratch allows."""
+    blocks = cache_heads * -(-rows // tiles.rows)
+    slices = max(tiles.programs * processors // (blocks * parts), 1)
+    if split:
+        # Only a program's first and last requests can be shared with another.
+        program_bytes = 2 * 4 * piece_words(tiles, d_v)
+        affordable = SCRATCH_BYTES_PER_PROCESSOR * processors // (blocks * program_bytes)
+        parts = max(min(parts, affordable), 1)
+        slices = max(min(slices, affordable // parts), 1)
+    return Grid(blocks, parts, slices, split and parts * slices > 1)
