@@ -1,0 +1,37 @@
+# Every target does its own set-up in build/venv, and keeps a torch that PYTHON already has.
+PYTHON ?= python3
+BIN := build/venv/bin
+
+.PHONY: demo info test lint native environment clean
+.NOTPARALLEL:
+
+demo: native
+	@$(BIN)/python -m flash_mla_rocm demo $(ARGS)
+
+info: native
+	@$(BIN)/python -m flash_mla_rocm info
+
+test: environment
+	@$(BIN)/python -m build_support.dependencies test test-triton
+	@$(BIN)/python -m build_support.native
+	@$(BIN)/python -m build_support.run_tests $(ARGS)
+
+# The linters' programs may lie in PYTHON's environment, so they are reached as modules.
+lint: environment
+	@$(BIN)/python -m build_support.dependencies lint
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	find csrc -type f \( -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \) -exec \
+		$(BIN)/python -c 'import clang_format; clang_format.clang_format()' --dry-run --Werror {} +
+	$(BIN)/python -m mypy
+
+native: environment
+	@$(BIN)/python -m build_support.dependencies
+	@$(BIN)/python -m build_support.native
+
+environment:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 10) and sys.exit("error: PYTHON must be 3.10 or later")'
+	@$(PYTHON) -m build_support.environment
+
+clean:
+	rm -rf build dist *.egg-info flash_mla_rocm/_native*.so
