@@ -1,0 +1,166 @@
+"""The command line."""
+
+import argparse
+import importlib.util
+import os
+import platform
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+import flash_mla_rocm
+from flash_mla_rocm.backends import native
+from flash_mla_rocm.device import hardware
+
+from . import cases, ceilings, overheads, peers, report, results
+from .measure import measure
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Times flash_mla_rocm beside FlashMLA and FlashAttention-3 where it finds "
+        "them, and beside plain PyTorch otherwise. Exits with 1 if one of our calls fails or is "
+        "inaccurate.",
+    )
+    add = parser.add_argument_group("what to run (by default every case, and the overheads)")
+    add.add_argument("--groups", nargs="+", default=[], metavar="NAME", help="such as: narrow wide")
+    add.add_argument(
+        "--cases", nargs="+", default=[], metavar="WORDS", help='such as: "h 128, b 1" "page 16"'
+    )
+    add.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        help='a case of your own, such as "h 20, s_q 3, b 37, len ~5000, page 16"; repeatable',
+    )
+    add.add_argument("--sweep", choices=cases.SWEEPS, help="vary this in the cases chosen")
+    add.add_argument(
+        "--overheads",
+        choices=("yes", "no", "only"),
+        nargs="?",
+        const="yes",
+        help="planning, host time and scratch (default: only when no cases are chosen)",
+    )
+    add.add_argument("--list", action="store_true", help="print the cases chosen and stop")
+    add = parser.add_argument_group("contenders")
+    add.add_argument("--backend", choices=("native", "triton"), help="force one of ours")
+    add.add_argument(
+        "--peers",
+        type=Path,
+        metavar="DIR",
+        help="a folder with _flashmla_C*.so and _vllm_fa3_C*.so, such as an unzipped vllm wheel",
+    )
+    add.add_argument("--plain", action="store_true", help="include plain PyTorch in every case")
+    add = parser.add_argument_group("results")
+    add.add_argument("--json", type=Path, metavar="FILE", help="save them, after every case")
+    add.add_argument("--plot", type=Path, metavar="FILE", help="draw them (.png, .svg or .pdf)")
+    add.add_argument("--load", type=Path, metavar="FILE", help="show saved ones; needs no GPU")
+    return parser
+
+
+def _choose(options: argparse.Namespace) -> tuple[cases.Selection, bool]:
+    """The cases to run, and whether to measure the overheads."""
+    filtered = options.groups or options.cases
+    narrowed = filtered or options.shape or options.sweep
+    if options.overheads == "only":
+        if narrowed or options.plot:
+            raise ValueError("--overheads only runs no cases, so none can be chosen or plotted")
+        return [], True
+    chosen = cases.select(options.groups, options.cases) if filtered or not narrowed else []
+    chosen += [("custom", cases.parse(shape)) for shape in options.shape]
+    if options.sweep:
+        chosen = cases.sweep(options.sweep, [case for _, case in chosen] or cases.SWEPT)
+    wanted = options.overheads == "yes" if options.overheads else not narrowed
+    return list(dict.fromkeys(chosen)), wanted
+
+
+def _check(options: argparse.Namespace) -> None:
+    """Finds what would otherwise only fail, or be ignored, after the measuring."""
+    for flag, path in (("--json", options.json), ("--plot", options.plot)):
+        if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise ValueError(f"{flag} must name a file in a writable folder, got {path}")
+    if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot must end in .png, .svg or .pdf, got {options.plot}")
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    for name, value in vars(options).items():
+        if options.load and value and name not in ("load", "plot"):
+            raise ValueError(f"--load measures nothing, so it takes no --{name}")
+    if options.peers:
+        peers.check_folder(options.peers)
+
+
+def _gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise ValueError("measuring needs a GPU, and torch sees none; --list and --load need none")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _say(text: str, end: str = "\n") -> None:
+    print(text, end=end, file=sys.stderr, flush=True)
+
+
+def _measure(
+    options: argparse.Namespace, chosen: cases.Selection, with_overheads: bool, device: torch.device
+) -> results.Run:
+    start = time.perf_counter()
+    found = peers.find(options.peers)
+    backend = options.backend or os.environ.get("FLASH_MLA_ROCM_BACKEND") or "automatic"
+    run = results.Run(
+        device=hardware(device).name,
+        software=f"torch {torch.__version__}, Python {platform.python_version()}",
+        backend=f"{backend} (native kernels built: {', '.join(native.built_for()) or 'none'})",
+        peers=found.origins,
+        ceilings=ceilings.measure(device, {case.cost().precision for _, case in chosen}),
+        sweep=options.sweep,
+    )
+    _say(report.heading(run))
+
+    def keep() -> None:
+        if options.json:
+            results.save(run, options.json)
+
+    for number, (group, case) in enumerate(chosen, 1):
+        _say(f"[{number}/{len(chosen)}] {case}: ", end="")
+        run.cases.append(measure(group, case, device, found, run.ceilings, options.plain))
+        _say(report.progress(run.cases[-1]))
+        keep()
+    for overhead in overheads.measure(device, found) if with_overheads else ():
+        _say(f"measured {overhead.what}")
+        run.overheads.append(overhead)
+        keep()
+    _say(f"took {time.perf_counter() - start:.1f} s\n")
+    return run
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    try:
+        _check(options)
+        chosen, with_overheads = _choose(options)
+        if options.list:
+            print("\n".join(f"{group}: {case}" for group, case in chosen))
+            return 0
+        source = results.load(options.load) if options.load else _gpu()
+        if options.plot and isinstance(source, results.Run) and not source.cases:
+            raise ValueError(f"{options.load} has no cases to plot")
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+
+    if isinstance(source, results.Run):
+        run = source
+    else:
+        with flash_mla_rocm.use_backend(options.backend) if options.backend else nullcontext():
+            run = _measure(options, chosen, with_overheads, source)
+    print(report.render(run), flush=True)
+    if options.plot:
+        from . import plot
+
+        plot.save(run, options.plot)
+    return 0 if run.sound() else 1
