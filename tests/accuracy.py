@@ -17,8 +17,11 @@ def unit_roundoff(dtype):
     return torch.finfo(dtype).eps / 2
 
 
-def assert_matches(result, exact, lengths=None):
-    """Compares `(out, lse)` with the oracle's: as a whole, by row and by element."""
+def assert_matches(result, exact, lengths=None, *, normal=True):
+    """Compares `(out, lse)` with the oracle's: by element, by row and as a whole.
+
+    The last bound is an average over roundings, so holds only for `normal` inputs.
+    """
     (out, lse), (exact_out, exact_lse) = result, exact
     assert out.shape == exact_out.shape
     unit = unit_roundoff(out.dtype)
@@ -37,7 +40,7 @@ def assert_matches(result, exact, lengths=None):
         )
     problems += _lse_problems(lse, exact_lse, lengths)
     total_error, total = row_error.norm().item(), row_norm.norm().item()
-    if not total_error <= RELATIVE_L2[out.dtype] * total:
+    if normal and not total_error <= RELATIVE_L2[out.dtype] * total:
         relative = total_error / total if total else torch.inf
         problems.append(f"relative L2 error {relative:.3e}, limit {RELATIVE_L2[out.dtype]:.1e}")
     _raise_if_any(problems)

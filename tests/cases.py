@@ -78,11 +78,11 @@ class Case:
             self.q, self.cache, self.table, self.lengths, self.d_v, self.scale, self.causal
         )
 
-    def check(self, result=None):
+    def check(self, result=None, *, normal=True):
         """Compares a result, by default that of `decode()`, with the oracle's."""
         result = result or self.decode()
         assert (result[0].dtype, result[0].device) == (self.q.dtype, self.q.device)
-        assert_matches(result, self.exact(), self.lengths)
+        assert_matches(result, self.exact(), self.lengths, normal=normal)
 
     def nan_out(self):
         return self.q.new_full((*self.q.shape[:3], self.d_v), torch.nan)
@@ -96,12 +96,6 @@ class Case:
         page_size = self.cache.shape[1]
         page = self.table[request, position // page_size].long()
         return request, position, (page, position % page_size)
-
-    def store(self, keys):
-        """Puts the same `keys [tokens, h_kv, d]` at the start of every request."""
-        _, position, slots = self.live_tokens()
-        self.cache[slots] = keys.to(self.cache)[position]
-        return self
 
     def averaging(self, value_at):
         """Zeroes q and fills the token at position `t` with `value_at(t)`: see `assert_means`."""
@@ -142,6 +136,21 @@ def make_case(
     tokens = torch.randn(int(lengths.sum()), h_kv, d, generator=generator, **like)
     cache[case.live_tokens()[2]] = tokens
     return case
+
+
+def prefix_case(queries, keys, lengths, s_q, scale):
+    """Causal decode of prefixes of one sequence: `queries [t, h_q, d]` and `keys [t, d]`.
+
+    Returns the case, and the position `[b, s_q]` of each of its queries in the sequence.
+    """
+    whole = make_case(keys.device, [len(keys)], d=keys.shape[1], dtype=keys.dtype)
+    whole.cache[whole.live_tokens()[2]] = keys[:, None]
+    lengths = int32(lengths, keys.device)
+    positions = lengths[:, None] - s_q + torch.arange(s_q, device=keys.device)
+    table = whole.table.repeat(len(lengths), 1)
+    return Case(
+        queries[positions], whole.cache, table, lengths, scale=scale, causal=True
+    ), positions
 
 
 def int32(values, device):

@@ -98,3 +98,9 @@ def portable_backend(request):
 def gpu_backend(request):
     """The backends on a real GPU: for large cases, graphs and streams."""
     yield from _forced(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu, id="cuda")])
+def device(request):
+    """Each device, with the choice of backend left to the library."""
+    return torch.device(request.param)
