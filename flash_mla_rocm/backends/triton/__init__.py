@@ -45,9 +45,9 @@ def describe(params: Params) -> str:
         return f"schedule_kernel, {params.sharing.parts} parts"
     gpu = hardware(params.out.device)
     _, s_q, h_q, d_v = params.out.shape
-    _, _, h_kv, d = params.cache.shape
+    _, page_size, h_kv, d = params.cache.shape
     rows = s_q * h_q // h_kv
-    tiles = decode_tiles(rows, d, d_v, gpu.arch)
+    tiles = decode_tiles(rows, d, d_v, page_size, gpu.arch)
     grid = decode_grid(tiles, rows, h_kv, d_v, params.sharing.parts, params.split, gpu.processors)
     return (
         f"mla_decode_kernel, {tiles.rows} rows x {tiles.tokens} tokens, "

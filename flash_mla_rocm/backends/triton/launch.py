@@ -58,7 +58,7 @@ def _mla_decode(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
     pages, page_size, h_kv, d = params.cache.shape
     group = h_q // h_kv
     rows = s_q * group
-    tiles = decode_tiles(rows, d, d_v, gpu.arch)
+    tiles = decode_tiles(rows, d, d_v, page_size, gpu.arch)
     grid = decode_grid(tiles, rows, h_kv, d_v, params.sharing.parts, params.split, gpu.processors)
 
     scratch = _scratch(params.lse, grid, tiles, d_v)
@@ -68,7 +68,7 @@ def _mla_decode(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
     table, plan = params.block_table, params.plan
     arguments = (
         *map(_strided, params.q_parts()),
-        PlainCache(params.cache, *params.cache.stride(), tl.constexpr(page_size)),
+        _plain_cache(params.cache),
         *results,
         scratch,
         *softmax,
@@ -96,6 +96,16 @@ def _mla_decode(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
 
 def _strided(tensor: Tensor) -> Strided:
     return Strided(tensor, *tensor.stride())
+
+
+def _plain_cache(cache: Tensor) -> PlainCache:
+    _, page_size, h_kv, d = cache.shape
+    page_stride, token_stride, head_stride, channel_stride = cache.stride()
+    # With the usual stride as a constant, a thread needs no registers for each token's address.
+    between_tokens = tl.constexpr(token_stride) if token_stride == h_kv * d else token_stride
+    return PlainCache(
+        cache, page_stride, between_tokens, head_stride, channel_stride, tl.constexpr(page_size)
+    )
 
 
 @lru_cache(maxsize=256)

@@ -26,20 +26,21 @@ class Tiles(NamedTuple):
 class _Target(NamedTuple):
     shared_bytes: int  # the most that one program may use
     tiles: tuple[Tiles, ...]  # best first; the last takes the least
+    queries_in_registers: bool = False
 
 
 _SMALLEST = Tiles(16, 16, 4, 1, 2)
-_NARROW = Tiles(16, 32, 4, 3, 4)
-_AMPERE = (Tiles(32, 32, 8, 3, 2), _NARROW, _SMALLEST)
+# These use all 255 registers of a thread, so an SM holds 8 warps: two programs, or one.
+_AMPERE = (Tiles(32, 64, 8, 3, 1), Tiles(32, 32, 8, 3, 1), Tiles(16, 32, 4, 3, 2), _SMALLEST)
 _HOPPER = (Tiles(64, 64, 8, 2, 1), *_AMPERE)
 _CDNA = (Tiles(16, 32, 4, 1, 2), _SMALLEST)
 _TARGETS = {
     "sm80": _Target(163 * _KIB, _AMPERE),
     "sm90": _Target(227 * _KIB, _HOPPER),
     "sm100": _Target(227 * _KIB, _AMPERE),
-    "gfx90a": _Target(64 * _KIB, _CDNA),
-    "gfx942": _Target(64 * _KIB, _CDNA),
-    "gfx950": _Target(160 * _KIB, _CDNA),
+    "gfx90a": _Target(64 * _KIB, _CDNA, queries_in_registers=True),
+    "gfx942": _Target(64 * _KIB, _CDNA, queries_in_registers=True),
+    "gfx950": _Target(160 * _KIB, _CDNA, queries_in_registers=True),
     # The interpreter pays for each operation and each program, whatever their size.
     "cpu": _Target(2**30, tuple(Tiles(rows, 64, 4, 1, 1, 4096) for rows in (64, 32, 16))),
 }
@@ -61,17 +62,19 @@ def padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), _MIN_DOT) if size else 0
 
 
-def _shared_bytes(tiles: Tiles, d: int, d_v: int) -> int:
+def _shared_bytes(tiles: Tiles, d: int, d_v: int, queries_in_registers: bool) -> int:
     """A bound on what Triton allocates: queries, keys in flight, weights, and some to reduce in."""
-    key_buffers = 2 if tiles.rows >= 64 else 1
-    operands = (tiles.rows + key_buffers * tiles.tokens) * (padded(d_v) + padded(d - d_v)) * 2
-    return operands + tiles.rows * tiles.tokens * 2 + 2 * _KIB
+    # From 64 rows on the products read shared memory themselves, which holds one more buffer.
+    key_buffers = tiles.stages if tiles.rows >= 64 else max(tiles.stages - 1, 1)
+    vectors = key_buffers * tiles.tokens + (0 if queries_in_registers else tiles.rows)
+    operands = vectors * (padded(d_v) + padded(d - d_v)) + tiles.rows * tiles.tokens
+    return 2 * operands + 2 * _KIB
 
 
 @lru_cache(maxsize=256)
 def _fitting(d: int, d_v: int, arch: str) -> tuple[Tiles, ...]:
-    limit, choices = _target(arch)
-    return tuple(tiles for tiles in choices if _shared_bytes(tiles, d, d_v) <= limit)
+    limit, choices, in_registers = _target(arch)
+    return tuple(tiles for tiles in choices if _shared_bytes(tiles, d, d_v, in_registers) <= limit)
 
 
 def why_no_tiles(d: int, d_v: int, arch: str) -> str | None:
@@ -80,9 +83,13 @@ def why_no_tiles(d: int, d_v: int, arch: str) -> str | None:
     return f"keys of {d} channels with values of {d_v} do not fit the shared memory of {arch}"
 
 
-def decode_tiles(rows: int, d: int, d_v: int, arch: str) -> Tiles:
+def decode_tiles(rows: int, d: int, d_v: int, page_size: int, arch: str) -> Tiles:
     """The best tiles that fit, for `rows` query rows per cache head."""
-    return next(tiles for tiles in _fitting(d, d_v, arch) if tiles.rows <= padded(rows))
+    tiles = next(tiles for tiles in _fitting(d, d_v, arch) if tiles.rows <= padded(rows))
+    if page_size % tiles.tokens == 0:
+        return tiles
+    # Each token has its own page id, and Triton gives half of the stages to loading those.
+    return tiles._replace(stages=2 * tiles.stages - 1)
 
 
 class Grid(NamedTuple):
