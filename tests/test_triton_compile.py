@@ -1,0 +1,50 @@
+"""The Triton kernels compile, as the backend launches them, for GPUs that need not be here."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from .triton_compiler import Case, cases
+
+pytest.importorskip("triton", reason="needs Triton")
+pytestmark = pytest.mark.compile
+
+# The most shared memory that a block may have, in KiB. Triton checks only when it loads a kernel.
+SHARED_KIB = {"gfx942": 64, "gfx950": 160, "sm80": 163, "sm90": 227, "sm100": 227, "sm120": 99}
+
+
+def compiled(arch):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    process = subprocess.run(
+        [sys.executable, "-m", "tests.triton_compiler", arch],
+        cwd=Path(__file__).parents[1],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr[-4000:]
+    return [json.loads(line) for line in process.stdout.splitlines() if line.startswith("{")]
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_kernels_compile_once_and_fit(arch):
+    kernels = compiled(arch)
+    decodes = {kernel["call"] for kernel in kernels if kernel["kernel"] == "mla_decode_kernel"}
+    assert decodes == {*map(repr, cases(arch)), "resized"}
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[arch] * 1024] == []
+
+    usual = [kernel for kernel in kernels if kernel["call"] in (repr(Case()), "resized")]
+    assert [kernel for kernel in usual if kernel["spilled"] > 64] == []
+    variants = defaultdict(set)
+    for kernel in usual:
+        variants[kernel["kernel"]].add(kernel["hash"])
+    assert {name: len(hashes) for name, hashes in variants.items()} == {
+        "schedule_kernel": 1,
+        "mla_decode_kernel": 1,
+        "combine_kernel": 1,
+    }, "a new batch size, table width or page count compiled a kernel again"
