@@ -29,7 +29,7 @@ each_loop = each("h_q", [16, 32, 64, 128])
 narrow_and_wide = each("h_q", [16, 128])
 
 
-@dataclass
+@dataclass(repr=False, eq=False)
 class Case:
     q: torch.Tensor
     cache: torch.Tensor

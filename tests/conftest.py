@@ -9,6 +9,8 @@ import torch
 
 from flash_mla_rocm import use_backend
 
+pytest.register_assert_rewrite("tests.accuracy", "tests.cases")
+
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 IN_XDIST_WORKER = "PYTEST_XDIST_WORKER" in os.environ
@@ -97,6 +99,12 @@ def portable_backend(request):
 @pytest.fixture(params=[_TRITON_ON_GPU, _NATIVE])
 def gpu_backend(request):
     """The backends on a real GPU: for large cases, graphs and streams."""
+    yield from _forced(request.param)
+
+
+@pytest.fixture(params=[_NATIVE])
+def native_backend(request):
+    """For sweeps of the native kernels' paths, at each point of which Triton would compile."""
     yield from _forced(request.param)
 
 

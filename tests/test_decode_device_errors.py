@@ -71,7 +71,7 @@ def assert_raises_and_writes_nothing(case, fault):
     assert out.isnan().all()
 
 
-@pytest.mark.parametrize(("h_q", "page_size"), [(16, 64), (32, 5), (128, 64), (64, 5)])
+@pytest.mark.parametrize(("h_q", "page_size"), [(16, 64), (32, 1), (128, 64), (64, 1)])
 @each_fault
 def test_a_kernel_gives_nan_for_that_request_alone(kernel_backend, fault, h_q, page_size):
     case = full_table_case(kernel_backend.device, h_q, page_size)

@@ -86,7 +86,7 @@ def test_strided_queries_tables_and_results(backend, field, layout, h_q):
     assert_same_bits(decode_with(case, field, layout), case.decode())
 
 
-@pytest.mark.parametrize(("h_q", "page_size"), [(16, 64), (16, 5), (128, 16), (64, 1)])
+@pytest.mark.parametrize(("h_q", "page_size"), [(16, 64), (16, 61), (128, 16), (64, 1)])
 @each_layout(
     layer_of_a_pool=("cache", interleaved(0)),
     padded_pages=("cache", padded(1, 0, 3)),

@@ -59,7 +59,7 @@ def test_a_page_stride_past_32_bits(huge):
 def test_queries_and_results_past_32_bit_offsets(huge, axis):
     count, step = 65_600, 800
     lengths, s_q = ([3] * count, 1) if axis == 0 else ([70], count)
-    case = make_case(huge, lengths, h_q=64, s_q=s_q, page_size=4)
+    case = make_case(huge, lengths, h_q=64, s_q=s_q, page_size=1)
     out, lse = case.decode()
     for first in range(0, count, step):
         some = slice(first, first + step)
@@ -72,7 +72,7 @@ def test_queries_and_results_past_32_bit_offsets(huge, axis):
 @each("b", [12_000, 32_768, 65_536])
 def test_many_requests(gpu_backend, b):
     lengths = [*random_lengths(b - 1, 6), 3000]
-    make_case(gpu_backend.device, lengths, h_q=1, page_size=8).check()
+    make_case(gpu_backend.device, lengths, h_q=1, page_size=16).check()
 
 
 @each("s_q", [12_000, 32_768, 65_536])

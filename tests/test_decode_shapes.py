@@ -3,6 +3,8 @@
 The native loops take up to 16, up to 32, or blocks of 64 query rows per cache head, and pair the
 blocks when their number is even. They walk 64-token tiles, which they load in one way for pages
 that are a multiple of 8 tokens, and in another for other pages and for partial tiles.
+
+Triton compiles a kernel for each page size, so other tests keep to 64, 16, 1 and 61.
 """
 
 import pytest
@@ -56,13 +58,21 @@ def test_query_tokens_and_cache_heads(backend, h_q, s_q, h_kv, causal):
     make_case(backend.device, [66, 2, 0], h_q=h_q, s_q=s_q, h_kv=h_kv, causal=causal).check()
 
 
-@each("page_size", [1, 2, 8, 16, 24, 48, 61, 256, 1280])
+@each("page_size", [1, 2, 16, 48, 61, 256, 1280])
 def test_page_sizes(backend, page_size):
     make_case(backend.device, [300, 5, 64], page_size=page_size).check()
 
 
-@each_dtype
-@pytest.mark.parametrize(("d", "d_v"), [(288, 256), (320, 256), (576, 576), (72, 40)])
+@pytest.mark.parametrize(
+    ("d", "d_v", "dtype"),
+    [
+        (288, 256, torch.bfloat16),
+        (320, 256, torch.float16),
+        (576, 576, torch.bfloat16),
+        (72, 40, torch.float16),
+    ],
+    ids=str,
+)
 def test_other_latent_sizes(portable_backend, d, d_v, dtype):
     make_case(portable_backend.device, SMALL, s_q=2, d=d, d_v=d_v, dtype=dtype, causal=True).check()
 
@@ -72,9 +82,9 @@ def test_other_latent_sizes(portable_backend, d, d_v, dtype):
 @each_dtype
 @each_width
 @each_query_shape((16, 1, 1), (16, 2, 1), (64, 1, 1), (128, 1, 1), (48, 3, 1), (128, 2, 1))
-def test_every_loop_and_load(gpu_backend, h_q, s_q, h_kv, d, dtype, page_size, lengths):
+def test_every_loop_and_load(native_backend, h_q, s_q, h_kv, d, dtype, page_size, lengths):
     make_case(
-        gpu_backend.device,
+        native_backend.device,
         lengths,
         h_q=h_q,
         s_q=s_q,
@@ -99,7 +109,14 @@ def test_partly_filled_blocks_and_cache_heads(gpu_backend, h_q, s_q, h_kv, lengt
 @each_batch
 @each("page_size", [2, 8, 24, 48, 72, 100, 128, 1280])
 @each_loop
-def test_pages_that_straddle_or_hold_several_tiles(gpu_backend, h_q, page_size, lengths):
+def test_pages_that_straddle_or_hold_several_tiles(native_backend, h_q, page_size, lengths):
+    make_case(native_backend.device, lengths, h_q=h_q, page_size=page_size).check()
+
+
+@each_batch
+@each("page_size", [64, 16, 1, 61])
+@each_loop
+def test_large_batches(gpu_backend, h_q, page_size, lengths):
     make_case(gpu_backend.device, lengths, h_q=h_q, page_size=page_size).check()
 
 

@@ -112,7 +112,7 @@ def test_nothing_synchronises(gpu_backend, h_q):
 
 
 @each_loop
-@each("page_size", [64, 3])
+@each("page_size", [64, 61])
 def test_the_same_call_gives_the_same_bits(gpu_backend, page_size, h_q):
     case = make_case(gpu_backend.device, UNEVEN, h_q=h_q, page_size=page_size)
     first = case.decode()

@@ -53,7 +53,7 @@ def test_lengths_beside_tile_edges(backend):
     assert_means(case.decode(), 1, lengths)
 
 
-@each("page_size", [64, 8, 3])
+@each("page_size", [64, 16, 61])
 @each("h_q", [8, 16, 32, 64])
 def test_every_length_over_several_tiles(gpu_backend, h_q, page_size):
     lengths = range(330)
@@ -155,7 +155,7 @@ def test_nan_in_one_request_stays_there(backend, h_q):
 
 @each_mask
 @narrow_and_wide
-@each("page_size", [64, 16, 5])
+@each("page_size", [64, 16, 61])
 def test_the_tokens_of_negative_pages_are_skipped(backend, page_size, h_q, causal):
     case = make_case(
         backend.device, [200, 130, 70, 70], h_q=h_q // 2, s_q=2, page_size=page_size, causal=causal
