@@ -57,8 +57,9 @@ def positive_int(name: str, value: Any) -> int:
 
 def finite_float(name: str, value: Any) -> float:
     if type(value) is not float:
-        on_gpu = isinstance(value, Tensor) and not value.is_cpu  # reading it would synchronise
-        if on_gpu or not hasattr(value, "__float__"):
+        # Reading a tensor on a GPU would synchronise.
+        unreadable = isinstance(value, Tensor) and (not value.is_cpu or value.numel() != 1)
+        if unreadable or not hasattr(value, "__float__"):
             raise TypeError(f"{name} must be a number on the host, got {type(value).__name__}")
         value = float(value)
     if not math.isfinite(value):

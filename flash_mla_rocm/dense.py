@@ -34,7 +34,9 @@ def dense_decode(
         raise ValueError(f"block_table must have b = {b} rows, got {table.shape[0]}")
     lengths = checks.indices("cache_seqlens", paged_cache[2], ("b",), device).contiguous()
     checks.shape("cache_seqlens", lengths, (b,))
-    scale = d**-0.5 if softmax_scale is None else checks.finite_float("softmax_scale", softmax_scale)
+    scale = (
+        d**-0.5 if softmax_scale is None else checks.finite_float("softmax_scale", softmax_scale)
+    )
     is_causal = checks.flag("causal", causal)
 
     result = checks.output("out", out, _OUT_AXES, (b, s_q, h_q, d_v), q)

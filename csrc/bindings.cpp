@@ -1,0 +1,94 @@
+// The Python face of the native backend. Structs arrive as tuples of their fields, in order:
+// that costs a fraction of what setting attributes on bound classes does.
+#include <pybind11/pybind11.h>
+
+#include <type_traits>
+
+#include "params.h"
+
+namespace py = pybind11;
+
+namespace fmla {
+int g_tune = 0;
+namespace {
+
+template <class T>
+void read(py::handle source, T& value)
+  requires std::is_scalar_v<T>
+{
+  if constexpr (std::is_pointer_v<T>) {
+    value = reinterpret_cast<T>(source.cast<uintptr_t>());
+  } else if constexpr (std::is_enum_v<T>) {
+    value = static_cast<T>(source.cast<int>());
+  } else {
+    value = source.cast<T>();
+  }
+}
+
+template <class... Fields>
+void read_fields(py::handle source, Fields&... fields);
+
+template <class T>
+void read(py::handle source, RowTensor<T>& t) {
+  read_fields(source, t.data, t.batch_stride, t.query_stride, t.head_stride);
+}
+
+void read(py::handle source, Stream& s) { read_fields(source, s.device, s.handle); }
+
+void read(py::handle source, Sharing& s) {
+  read_fields(source, s.requests, s.parts, s.request_cost, s.split, s.plan);
+}
+
+void read(py::handle source, Queries& q) {
+  read_fields(source, q.dtype, q.queries, q.cache_heads, q.group, q.scale, q.nope, q.rope, q.out,
+              q.lse);
+}
+
+void read(py::handle source, PagedCache& c) {
+  read_fields(source, c.data, c.pages, c.page_size, c.page_stride_bytes, c.token_stride_bytes,
+              c.head_stride_bytes);
+}
+
+void read(py::handle source, BlockTable& t) {
+  read_fields(source, t.data, t.columns, t.row_stride, t.column_stride);
+}
+
+void read(py::handle source, ScheduleParams& p) {
+  read_fields(source, p.lengths, p.requests, p.parts, p.request_cost, p.plan, p.num_splits);
+}
+
+void read(py::handle source, MlaDecodeParams& p) {
+  read_fields(source, p.q, p.cache, p.table, p.lengths, p.causal, p.sharing, p.scratch);
+}
+
+template <class... Fields>
+void read_fields(py::handle source, Fields&... fields) {
+  if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != sizeof...(fields)) {
+    throw py::type_error("the native extension does not match the package: build it again");
+  }
+  int index = 0;
+  (read(PyTuple_GET_ITEM(source.ptr(), index++), fields), ...);
+}
+
+template <class Params, void (*kLaunch)(const Params&, Stream)>
+void launcher(py::handle params_fields, py::handle stream_fields) {
+  Params params;
+  Stream stream;
+  read(params_fields, params);
+  read(stream_fields, stream);
+  py::gil_scoped_release unlocked;  // a launch blocks while the GPU's queue is full
+  kLaunch(params, stream);
+}
+
+}  // namespace
+}  // namespace fmla
+
+PYBIND11_MODULE(_native, module) {
+  using namespace fmla;
+  module.attr("ARCH") = FLASH_MLA_ROCM_ARCH;
+  module.def("tune", [](int t) { g_tune = t; });
+  module.def("block_rows", block_rows);
+  module.def("scratch_bytes", scratch_bytes);
+  module.def("schedule", launcher<ScheduleParams, launch_schedule>);
+  module.def("mla_decode", launcher<MlaDecodeParams, launch_mla_decode>);
+}

@@ -1,0 +1,65 @@
+// The line that a plan cuts. Requests lie on it end to end: each takes request_cost units, then
+// one unit for each of its tiles. Part p runs from p * share to (p + 1) * share.
+#pragma once
+
+#include "common/arch.cuh"
+
+namespace fmla {
+
+// An empty request has one tile, with no token in it, so that some block writes its result.
+FMLA_DEVICE int tiles_of(int length) { return length > 0 ? (length - 1) / kTileTokens + 1 : 1; }
+
+FMLA_DEVICE int64_t share_of(int64_t total, int parts) {
+  return total ? static_cast<uint64_t>(total - 1) / static_cast<uint32_t>(parts) + 1 : 1;
+}
+
+// A place on the line, just before one tile of one request.
+struct Cut {
+  int request, tile;
+};
+
+// The cut `offset` units into a request. One within its fixed cost leaves the request whole.
+FMLA_DEVICE Cut cut_at(int request, int64_t offset, int request_cost) {
+  return {request, static_cast<int>(max(offset - request_cost, int64_t{0}))};
+}
+
+struct Prefix {
+  int64_t before, total;
+};
+
+// The sum of `value` over the lower threads of the block, and over all. Every thread calls it.
+template <int kWarps>
+FMLA_DEVICE Prefix block_prefix(int64_t value, int64_t (&warp_sums)[kWarps]) {
+  int64_t inclusive = value;
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int64_t below = from_lane_below(inclusive, distance);
+    if (lane_id() >= distance) inclusive += below;
+  }
+  const int warp = warp_id();
+  if (lane_id() == kWarpSize - 1) warp_sums[warp] = inclusive;
+  __syncthreads();
+  Prefix prefix{inclusive - value, 0};
+  for (int other = 0; other < kWarps; ++other) {
+    prefix.total += warp_sums[other];
+    if (other < warp) prefix.before += warp_sums[other];
+  }
+  return prefix;
+}
+
+// The consecutive requests that one thread looks after, and where they start on the line.
+struct Stretch {
+  int begin, end;
+  int64_t start, total;
+};
+
+template <int kWarps, class Cost>
+FMLA_DEVICE Stretch lay_out(int requests, Cost cost, int64_t (&warp_sums)[kWarps]) {
+  const uint32_t count = requests, each = count / (kWarps * kWarpSize) + 1;
+  const int begin = min(threadIdx.x * each, count), end = min(begin + each, count);
+  int64_t length = 0;
+  for (int request = begin; request < end; ++request) length += cost(request);
+  const Prefix prefix = block_prefix(length, warp_sums);
+  return {begin, end, prefix.before, prefix.total};
+}
+
+}  // namespace fmla

@@ -1,0 +1,89 @@
+// A value warpgroup adds up its half of the channels of P V, and writes them out.
+#pragma once
+
+#include "common/loop/block.cuh"
+
+namespace fmla {
+
+template <class Loop>
+class Accumulator {
+ public:
+  FMLA_DEVICE Accumulator(const Results& results, int cluster, BlockMemory<Loop>& memory, Half half)
+      : results_(results), cluster_(cluster), memory_(memory), ring_(memory.ring), half_(half) {}
+
+  FMLA_DEVICE void run() {
+    for (int segment = uniform(memory_.share.segments()); segment > 0; --segment) {
+      if constexpr (Loop::kQueriesInRing) upper_.advance();
+      Output output;
+      while (true) {
+        add_tile(output);
+        if (uniform(ring_.notes[upper_.stage].last)) break;
+        release();
+      }
+      finish(output);
+    }
+  }
+
+ private:
+  using Output = typename Loop::Output;
+  static constexpr int kThreadRows = Loop::kThreadRows;
+
+  FMLA_DEVICE void add_tile(Output& output) {
+    ring_.weighted[upper_.stage].wait(upper_.phase);
+    scale(output, ring_.decay[upper_.stage]);
+    if (Loop::kTakesTurns && half_ == kUpper) ring_.turn[upper_.stage].wait(upper_.phase);
+    const auto& upper = memory_.upper[upper_.stage];
+    output.accumulate(upper.along_channels() + kWeightsOffset,
+                      half_ == kUpper ? upper.along_tokens()
+                                      : memory_.lower[lower_.stage].along_tokens());
+  }
+
+  // Most tiles raise no row's maximum, and then there is nothing to do.
+  FMLA_DEVICE void scale(Output& output, const float (&by_row)[Loop::kRows]) {
+    float factors[kThreadRows];
+    bool needed = false;
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      factors[r] = by_row[Loop::row(r)];
+      needed |= factors[r] != 1;
+    }
+    if (!any_lane(needed)) return;
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) output.scale(r, factors[r]);
+  }
+
+  FMLA_DEVICE void release() {
+    if (half_ == kLower) ring_.release(kLower, lower_.stage, cluster_);
+    ring_.release(kUpper, upper_.stage, cluster_);
+    upper_.advance(), lower_.advance();
+  }
+
+  FMLA_DEVICE void finish(Output& output) {
+    scale(output, ring_.normaliser[upper_.stage]);
+    const Request request = ring_.notes[upper_.stage].request;
+    const int slot = uniform(ring_.notes[upper_.stage].slot);
+    release();
+
+    const int channel = half_ * (kValueWidth / 2);
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      const Row row = results_.grid.row(memory_.place, request, Loop::row(r));
+      if (slot == Partials::kWhole) {
+        output.store(r, row.in(results_.q.out) + channel, row.live);
+      } else {
+        const int at = (slot * Loop::kRows + Loop::row(r)) * kValueWidth + channel;
+        output.store(r, results_.partials.out + at, row.live);
+      }
+    }
+  }
+
+  const Results& results_;
+  const int cluster_;
+  BlockMemory<Loop>& memory_;
+  RingState<Loop::kUpperStages, Loop::kRows>& ring_;
+  const Half half_;
+  Cursor<Loop::kUpperStages> upper_;
+  Cursor<kLowerStages> lower_;
+};
+
+}  // namespace fmla

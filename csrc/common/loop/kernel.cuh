@@ -1,0 +1,95 @@
+// The attention kernel for a latent cache on Hopper: one block to an SM, for one part of the plan.
+//
+//     loader -> filled -> scorer -> weighted -> two accumulators -> drained -> loader
+//
+// A Source says where a request's tokens are, and a Loop (narrow.cuh, wide.cuh) how the products
+// are laid out and what bounds them.
+#pragma once
+
+#include "common/loop/accumulator.cuh"
+#include "common/loop/loader.cuh"
+#include "common/loop/narrow.cuh"
+#include "common/loop/scorer.cuh"
+#include "common/loop/wide.cuh"
+
+namespace fmla {
+
+template <class Loop, class Source>
+FMLA_DEVICE void find_work(const LoopArguments<Source>& args, BlockMemory<Loop>& memory) {
+  const Source& source = args.source;
+  const Place place = args.results.grid.place(blockIdx.x);
+  const Share share = memory.finder.find(
+      args.sharing, place.part, [&](int request) { return tiles_of(source.length(request)); },
+      [&](Cut cut) {
+        const bool exists = cut.request >= 0 && cut.request < args.sharing.requests;
+        if (exists && threadIdx.x == 0) source.expect(cut);
+      });
+  if (threadIdx.x > 0) return;
+  memory.share = share;
+  memory.place = place;
+  if (SplitRecord* const records = args.results.partials.records) {
+    const int splits = share.last_part - share.first_part + 1;
+    records[blockIdx.x] = {splits > 1 ? source.request(share.begin.request) : Request{},
+                           share.first_part, splits};
+  }
+}
+
+template <class Loop, class Source>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    attention_kernel(const __grid_constant__ LoopArguments<Source> args) {
+  extern __shared__ __align__(kAtomBytes) std::byte shared[];
+  auto& memory = *reinterpret_cast<BlockMemory<Loop>*>(shared);
+  static_assert(sizeof(memory) <= kSharedBytes, "exceeds Hopper's shared memory per block");
+
+  if (threadIdx.x < Loop::kUpperStages) {
+    memory.ring.init(threadIdx.x, args.cluster);
+    publish_barriers_to_cluster();
+    if (args.source.boxes) prefetch_map(args.source.maps[threadIdx.x % 2]);
+  }
+  if (args.cluster > 1) arrive_in_cluster();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  find_work(args, memory);
+  if (args.cluster > 1) wait_for_cluster();
+  __syncthreads();
+
+  constexpr int kLaunched = 65536 / kBlockThreads;
+  const int group = warp_id() / kGroupWarps;
+  if (group == 0) {
+    set_registers<kLaunched, Loop::kLoaderRegisters>();
+    Loader<Loop, Source>(args, memory).run();
+  } else if (group == 1) {
+    set_registers<kLaunched, Loop::kScoreRegisters>();
+    Scorer<Loop>(args.results, args.cluster, memory, args.tune).run();
+  } else {
+    set_registers<kLaunched, Loop::kValueRegisters>();
+    Accumulator<Loop>(args.results, args.cluster, memory, static_cast<Half>(group - 2)).run();
+  }
+}
+
+template <class Loop, class Source>
+void launch_loop(const LoopArguments<Source>& args, Stream stream) {
+  const int blocks = args.sharing.parts * args.results.grid.blocks_per_part.value;
+  launch<attention_kernel<Loop, Source>>({.grid = dim3(blocks),
+                                          .threads = kBlockThreads,
+                                          .shared_bytes = sizeof(BlockMemory<Loop>),
+                                          .cluster = args.cluster},
+                                         args, stream);
+  if (args.results.partials.records && !(g_tune & 128)) launch_combine(args.results, blocks, stream);
+}
+
+// Picks the loop by the rows of a block.
+template <class Element, int kChunks, class Source>
+void launch_attention(const LoopArguments<Source>& args, Stream stream) {
+  switch (args.results.grid.rows_per_block) {
+    case 16:
+      return launch_loop<Narrow<Element, kChunks, 16>>(args, stream);
+    case 32:
+      return launch_loop<Narrow<Element, kChunks, 32>>(args, stream);
+    case 64:
+      return launch_loop<Wide<Element, kChunks>>(args, stream);
+  }
+  throw std::logic_error("no main loop takes this many rows");
+}
+
+}  // namespace fmla

@@ -1,0 +1,144 @@
+// The narrow loop, for 16 or 32 query rows. Memory bounds it.
+//
+// Tokens and channels take the 64-long axis of the products, S^T = K Q^T and O^T = V^T P^T, so no
+// head is padded to 64. A tile is done in under half the time it takes to arrive, so two stages
+// keep the memory busy. Queries have two buffers of their own: loads run on across requests.
+#pragma once
+
+#include "common/loop/ring.cuh"
+
+namespace fmla {
+
+template <class Element_, int kChunks_, int kRows_>
+struct Narrow {
+  using Element = Element_;
+  static constexpr int kChunks = kChunks_, kRows = kRows_, kUpperStages = 2;
+  static constexpr bool kQueriesInRing = false, kTakesTurns = false;
+  static constexpr int kLoaderRegisters = 128, kScoreRegisters = 128, kValueRegisters = 128;
+
+  struct Buffers {
+    LowerSlab<kRows> lower_queries[2];
+    UpperSlab<kRows> upper_queries[2];
+    // By stage, [row][warp]: a row's tokens are spread over the four warps.
+    float4 maxima[kUpperStages][kRows], sums[kRows];
+  };
+
+  // A thread holds two tokens (or channels) of each of these rows.
+  static constexpr int kThreadRows = kRows / 4;
+  static FMLA_DEVICE int row(int r) { return r / 2 * 8 + lane_id() % 4 * 2 + r % 2; }
+  static constexpr int index(int r, int half) { return r / 2 * 4 + half * 2 + r % 2; }
+  static FMLA_DEVICE int long_index(int half) {
+    return threadIdx.x / kWarpSize % kGroupWarps * 16 + half * 8 + lane_id() / 4;
+  }
+
+  class Scores {
+   public:
+    static constexpr int kThreadTokens = 2;
+    static FMLA_DEVICE int first_token() { return long_index(0); }
+    static constexpr int token_step(int t) { return 8 * t; }
+    static FMLA_DEVICE bool leads_rows() { return threadIdx.x % kGroupThreads < 4; }
+
+    FMLA_DEVICE float& at(int r, int t) { return s_[index(r, t)]; }
+
+    FMLA_DEVICE void begin_upper(Buffers& buffers, int segment, AlongChannels keys) {
+      const AlongChannels queries = buffers.upper_queries[segment % 2].along_channels();
+      begin_products(s_);
+      multiply<Element, false>(s_, keys, queries);
+#pragma unroll
+      for (int step = 1; step < (kChunks - kHalfChunks) * kChunkSteps; ++step) {
+        multiply<Element>(s_, keys + step_offset(step), queries + step_offset(step));
+      }
+      commit_products();
+    }
+
+    template <class NearEnd>
+    FMLA_DEVICE void finish_lower(Buffers& buffers, int segment, AlongChannels keys, NearEnd) {
+      const AlongChannels queries = buffers.lower_queries[segment % 2].along_channels();
+      resume_products();
+#pragma unroll
+      for (int step = 0; step < kHalfSteps; ++step) {
+        multiply<Element>(s_, keys + step_offset(step), queries + step_offset(step));
+      }
+      finish_products(s_);
+    }
+
+    // Also makes sure that every warp is done with the tile's keys.
+    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Buffers& buffers, int stage) {
+      reduce(x, buffers.maxima[stage], [](float a, float b) { return fmaxf(a, b); });
+    }
+
+    static FMLA_DEVICE void sum_over_tokens(float (&x)[kThreadRows], Buffers& buffers) {
+      reduce(x, buffers.sums, [](float a, float b) { return a + b; });
+    }
+
+    FMLA_DEVICE void store_weights(uint32_t target) {
+      const int warp = threadIdx.x / kWarpSize % kGroupWarps, lane = lane_id();
+      target += piece_offset<kUpperGroupBytes>(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+#pragma unroll
+      for (int i = 0; i < kRows / 16; ++i) {
+        store_matrices_transposed(target + i * 2 * kUpperGroupBytes, pack_8<Element>(s_ + 8 * i));
+      }
+    }
+
+   private:
+    template <class Combine>
+    static FMLA_DEVICE void reduce(float (&x)[kThreadRows], float4 (&exchange)[kRows], Combine f) {
+#pragma unroll
+      for (int r = 0; r < kThreadRows; ++r) {
+        for (int mask = 4; mask < kWarpSize; mask *= 2) x[r] = f(x[r], from_lane_xor(x[r], mask));
+        float* const by_warp = reinterpret_cast<float*>(&exchange[row(r)]);
+        if (lane_id() < 4) by_warp[threadIdx.x / kWarpSize % kGroupWarps] = x[r];
+      }
+      sync_score_group();
+#pragma unroll
+      for (int r = 0; r < kThreadRows; ++r) {
+        const float4 v = exchange[row(r)];
+        x[r] = f(f(v.x, v.y), f(v.z, v.w));
+      }
+    }
+
+    float s_[kRows / 2];
+  };
+
+  // 256 channels of every row.
+  class Output {
+   public:
+    FMLA_DEVICE void scale(int r, float factor) {
+#pragma unroll
+      for (auto& chunk : o_) chunk[index(r, 0)] *= factor, chunk[index(r, 1)] *= factor;
+    }
+
+    FMLA_DEVICE void accumulate(AlongChannels weights, AlongTokens values) {
+      begin_products(o_);
+#pragma unroll
+      for (int step = 0; step < kTileTokens / 16; ++step) {
+#pragma unroll
+        for (int chunk = 0; chunk < kHalfChunks; ++chunk) {
+          multiply<Element>(o_[chunk], values.rows_on(16 * step) + chunk * kAtomBytes,
+                            weights + step * kStepBytes);
+        }
+      }
+      finish_products(o_);
+    }
+
+    template <class T>
+    FMLA_DEVICE void store(int r, T* target, bool live) const {
+      if (!live) return;
+      target += long_index(0);
+#pragma unroll
+      for (int i = 0; i < 2 * kHalfChunks; ++i) {
+        const float x = o_[i / 2][index(r, i % 2)];
+        if constexpr (std::is_same_v<T, float>) {
+          target[i / 2 * 64 + i % 2 * 8] = x;
+        } else {
+          target[i / 2 * 64 + i % 2 * 8] = Element::pack(x, 0);
+        }
+      }
+    }
+
+   private:
+    float o_[kHalfChunks][kRows / 2] = {};
+  };
+};
+
+}  // namespace fmla

@@ -1,0 +1,121 @@
+// The ring of tiles in shared memory through which the warpgroups of a block pass their work.
+#pragma once
+
+#include "common/rows.cuh"
+#include "common/sm90/shared.cuh"
+#include "common/sm90/wgmma.cuh"
+
+namespace fmla {
+
+// A tile travels in two halves, each through stages of its own and each to its own value
+// warpgroup: channels 0 to 255, and the rest with RoPE.
+enum Half { kLower, kUpper };
+constexpr int kLowerStages = 2;
+constexpr int kValueWarps = 2 * kGroupWarps;
+
+FMLA_DEVICE void sync_score_group() { sync_threads<1, kGroupThreads>(); }
+
+constexpr int kChunkBytes = 128;  // 64 channels
+constexpr int kAtomBytes = 8 * kChunkBytes;
+constexpr int kValueChunks = kValueWidth / 64;
+constexpr int kHalfChunks = kValueChunks / 2;
+constexpr int kStepBytes = 32;  // one product sums over 16 channels
+constexpr int kChunkSteps = kChunkBytes / kStepBytes;
+constexpr int kHalfSteps = kHalfChunks * kChunkSteps;
+
+using AlongChannels = Operand<Major::kInner>;
+using AlongTokens = Operand<Major::kOuter>;
+
+// Where 16-byte piece `piece` of a row's first chunk lies in a slab.
+template <int kGroupBytes>
+FMLA_DEVICE uint32_t piece_offset(uint32_t row, uint32_t piece) {
+  return row / 8 * kGroupBytes + row % 8 * kChunkBytes + (piece ^ row % 8) * 16;
+}
+
+// Rows of 16-bit channels, as [row / 8][chunk][row % 8][128 bytes] in the 128-byte swizzle.
+// Eight tokens are then one contiguous box for the copy engine.
+template <int kRows, int kChunks>
+struct alignas(kAtomBytes) Slab {
+  static constexpr int kGroupBytes = kChunks * kAtomBytes;
+  std::byte bytes[kRows / 8 * kGroupBytes];
+
+  FMLA_DEVICE uint32_t address() const { return shared_address(bytes); }
+  FMLA_DEVICE uint32_t piece(int row, int piece) const {
+    return address() + piece_offset<kGroupBytes>(row, piece);
+  }
+  FMLA_DEVICE auto along_channels() const { return AlongChannels::at(address(), kGroupBytes); }
+  FMLA_DEVICE auto along_tokens() const { return AlongTokens::at(address(), kGroupBytes); }
+};
+
+template <int kRows>
+using LowerSlab = Slab<kRows, kHalfChunks>;
+template <int kRows>
+using UpperSlab = Slab<kRows, kHalfChunks + 1>;
+constexpr int kUpperGroupBytes = UpperSlab<8>::kGroupBytes;
+constexpr int kRopeOffset = kHalfChunks * kAtomBytes;
+
+// Once a tile's scores are known its RoPE chunk is free, and holds P[query row][64 tokens].
+constexpr int kWeightsOffset = kRopeOffset;
+
+// The offset of the 16 channels that product number `step` sums over.
+constexpr int step_offset(int step) {
+  return step / kChunkSteps * kAtomBytes + step % kChunkSteps * kStepBytes;
+}
+
+// What the loader says about a tile. The other warpgroups know nothing else of the cache.
+struct alignas(16) TileNote {
+  union {
+    uint16_t present_in_warp[kGroupWarps];
+    uint64_t present;  // bit t: token t exists. Absent tokens are zeros in the tile
+  };
+  union {
+    bool impossible_in_warp[kGroupWarps];
+    uint32_t impossible;  // a length or page is out of range, so the request's result is NaN
+  };
+  int visible;  // query i of the request sees the first visible + i tokens
+  Request request;
+  int slot;   // of the partial result, or Partials::kWhole
+  bool last;  // of this block's tiles of the request
+};
+
+template <int kStages>
+struct Cursor {
+  int stage = 0, phase = 0;
+
+  FMLA_DEVICE void advance() {
+    if (++stage == kStages) stage = 0, phase ^= 1;
+  }
+  FMLA_DEVICE int previous_stage() const { return stage ? stage - 1 : kStages - 1; }
+};
+
+// Indexed by the upper stage, unless by a half and its stage.
+template <int kStages, int kRows>
+struct RingState {
+  TileNote notes[kStages];
+  float decay[kStages][kRows];       // the factor on a row's output before this tile is added
+  float normaliser[kStages][kRows];  // the factor after it, if it is the last
+  Barrier filled[2][kStages];        // the half is in, and with the upper one its note
+  Barrier weighted[kStages];         // P and the factors are in
+  Barrier turn[kStages];             // the tensor cores are free for the upper values
+  Barrier drained[2][kStages];       // no block of the cluster needs the stage any more
+  Barrier queries_used;              // a request's last scores are known
+
+  FMLA_DEVICE void init(int stage, int cluster) {
+    for (const Half half : {kLower, kUpper}) {
+      filled[half][stage].init(kGroupThreads + kGroupWarps);  // threads' copies, warps' boxes
+    }
+    weighted[stage].init(kGroupWarps);
+    turn[stage].init(kGroupWarps);
+    drained[kLower][stage].init(kGroupWarps * cluster);
+    drained[kUpper][stage].init(kValueWarps * cluster);  // both halves read P
+    if (stage == 0) queries_used.init(kGroupWarps);
+  }
+
+  // Called by whole warps, each on behalf of `warps` of the value warps.
+  FMLA_DEVICE void release(Half half, int stage, int cluster, int warps = 1) {
+    sync_warp();
+    if (lane_id() < cluster) drained[half][stage].arrive_in_block(lane_id(), warps);
+  }
+};
+
+}  // namespace fmla

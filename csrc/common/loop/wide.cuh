@@ -1,0 +1,174 @@
+// The wide loop, for blocks of 64 query rows. The tensor cores bound it: a tile is 1,152 cycles of
+// Q K^T and 512 of P V for each half.
+//
+//     tensor cores   | P V lower (i), Q K^T (i + 1) | P V upper (i)    | P V lower (i + 1), ...
+//     scorer         | Q K^T (i + 1)                | softmax (i + 1)  | Q K^T (i + 2)
+//
+// The upper half of P V waits for its turn so that it fills the softmax. That keeps its stage a
+// tile longer, hence a third upper stage. The room comes from keeping the queries' upper half in
+// registers, which also spares shared-memory bandwidth; it arrives through the ring like a tile.
+#pragma once
+
+#include "common/loop/ring.cuh"
+
+#ifndef RL
+#define RL 48
+#define RS 144
+#define RV 160
+#endif
+namespace fmla {
+
+template <class Element_, int kChunks_>
+struct Wide {
+  using Element = Element_;
+  static constexpr int kChunks = kChunks_, kRows = 64, kUpperStages = 3;
+  static constexpr bool kQueriesInRing = true, kTakesTurns = true;
+  static constexpr int kLoaderRegisters = RL, kScoreRegisters = RS, kValueRegisters = RV;
+
+  struct Buffers {
+    LowerSlab<kRows> lower_queries[1];
+  };
+
+  static constexpr int kThreadRows = 2;
+  static FMLA_DEVICE int warp_row() { return threadIdx.x / kWarpSize % kGroupWarps * 16; }
+  static FMLA_DEVICE int row(int r) { return warp_row() + r * 8 + lane_id() / 4; }
+  static constexpr int index(int r, int column) { return column / 2 * 4 + r * 2 + column % 2; }
+
+  class Scores {
+   public:
+    static constexpr int kThreadTokens = 16;
+    static FMLA_DEVICE int first_token() { return lane_id() % 4 * 2; }
+    static constexpr int token_step(int t) { return t / 2 * 8 + t % 2; }
+    static FMLA_DEVICE bool leads_rows() { return lane_id() % 4 == 0; }
+
+    FMLA_DEVICE float& at(int r, int t) { return s_[index(r, t)]; }
+
+    FMLA_DEVICE void take_upper_queries(uint32_t slab) {
+#pragma unroll
+      for (int step = 0; step < kUpperSteps; ++step) {
+        q_[step] = load_matrices(slab + step / kChunkSteps * kAtomBytes +
+                                 matrix_offset(step % kChunkSteps));
+      }
+    }
+
+    FMLA_DEVICE void begin_upper(Buffers&, int, AlongChannels keys) {
+      begin_products(s_);
+      multiply<Element, false>(s_, q_[0], keys);
+#pragma unroll
+      for (int step = 1; step < kUpperSteps; ++step) {
+        multiply<Element>(s_, q_[step], keys + step_offset(step));
+      }
+      commit_products();
+    }
+
+    template <class NearEnd>
+    FMLA_DEVICE void finish_lower(Buffers& buffers, int, AlongChannels keys, NearEnd near_end) {
+      const AlongChannels queries = buffers.lower_queries[0].along_channels();
+      resume_products();
+#pragma unroll
+      for (int step = 0; step < kHalfSteps; ++step) {
+        if (step == kHalfSteps - kStepsAfterTurn) near_end();
+        multiply<Element>(s_, queries + step_offset(step), keys + step_offset(step));
+      }
+      finish_products(s_);
+    }
+
+    // Also makes sure that every warp is done with the tile's keys.
+    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Buffers&, int) {
+#pragma unroll
+      for (float& v : x) {
+        for (int mask = 1; mask < 4; mask *= 2) v = fmaxf(v, from_lane_xor(v, mask));
+      }
+      if constexpr (kChunks > kValueChunks) sync_score_group();
+    }
+
+    static FMLA_DEVICE void sum_over_tokens(float (&x)[kThreadRows], Buffers&) {
+#pragma unroll
+      for (float& v : x) {
+        for (int mask = 1; mask < 4; mask *= 2) v += from_lane_xor(v, mask);
+      }
+    }
+
+    FMLA_DEVICE void store_weights(uint32_t target) {
+#pragma unroll
+      for (int step = 0; step < kChunkSteps; ++step) {
+        store_matrices(target + matrix_offset(step), pack_8<Element>(s_ + 8 * step));
+      }
+    }
+
+   private:
+    static constexpr int kUpperSteps = (kChunks - kHalfChunks) * kChunkSteps;
+#ifndef TURN
+#define TURN 4
+#endif
+    static constexpr int kStepsAfterTurn = TURN;  // covers the value warps' wake-up
+
+    // This lane's address in the warp's 16 x 16 block number `step` of a chunk.
+    static FMLA_DEVICE uint32_t matrix_offset(int step) {
+      return piece_offset<kUpperGroupBytes>(warp_row() + lane_id() % 16, lane_id() / 16) ^
+             step * kStepBytes;
+    }
+
+    uint4 q_[kUpperSteps];
+    float s_[32];
+  };
+
+  // 256 channels of every row.
+  class Output {
+   public:
+    FMLA_DEVICE void scale(int r, float factor) {
+#pragma unroll
+      for (int column = 0; column < 64; ++column) at(r, column) *= factor;
+    }
+
+    FMLA_DEVICE void accumulate(AlongChannels weights, AlongTokens values) {
+      begin_products(o_);
+#pragma unroll
+      for (int step = 0; step < kTileTokens / 16; ++step) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          multiply<Element>(o_[half], weights + step * kStepBytes,
+                            values.rows_on(16 * step) + half * 2 * kAtomBytes);
+        }
+      }
+      finish_products(o_);
+    }
+
+    FMLA_DEVICE void store(int r, float* target, bool live) {
+      if (!live) return;
+      float2* const pairs = reinterpret_cast<float2*>(target) + lane_id() % 4;
+#pragma unroll
+      for (int j = 0; j < 32; ++j) pairs[4 * j] = {at(r, 2 * j), at(r, 2 * j + 1)};
+    }
+
+    // The four lanes of a row trade pairs until each has 16 consecutive bytes.
+    FMLA_DEVICE void store(int r, uint16_t* target, bool live) {
+      uint4* const pieces = reinterpret_cast<uint4*>(target) + lane_id() % 4;
+#pragma unroll
+      for (int k = 0; k < 8; ++k) {
+        const auto pair = [&](int j) {
+          return Element::pack(at(r, 8 * k + 2 * j), at(r, 8 * k + 2 * j + 1));
+        };
+        uint4 v{pair(0), pair(1), pair(2), pair(3)};
+        trade(v.x, v.y, 1), trade(v.z, v.w, 1), trade(v.x, v.z, 2), trade(v.y, v.w, 2);
+        if (live) pieces[4 * k] = v;
+      }
+    }
+
+   private:
+    // Transposes a 2 x 2 block that two lanes hold a row each of.
+    static FMLA_DEVICE void trade(uint32_t& first, uint32_t& second, int mask) {
+      const bool upper = lane_id() & mask;
+      const uint32_t received = from_lane_xor(upper ? first : second, mask);
+      first = upper ? received : first;
+      second = upper ? second : received;
+    }
+
+    FMLA_DEVICE float& at(int r, int column) { return o_[column / 32][index(r, column % 32)]; }
+
+    // One product cannot name more registers than the kernel is launched with.
+    float o_[2][64] = {};
+  };
+};
+
+}  // namespace fmla

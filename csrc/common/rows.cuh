@@ -1,0 +1,95 @@
+// Which query rows a block takes, and where their whole and partial results go.
+#pragma once
+
+#include "common/divisor.cuh"
+
+namespace fmla {
+
+// The query tokens of one request, within the [batch, query] axes of the call's tensors.
+struct Request {
+  int batch, first_query, queries;
+};
+
+struct Row {
+  int batch, query, head;
+  bool live;  // false for the padding at the end of a block
+
+  template <class T>
+  FMLA_DEVICE T* in(const RowTensor<T>& t) const {
+    return t.data + batch * t.batch_stride + query * t.query_stride + head * t.head_stride;
+  }
+};
+
+// A block's place in the grid.
+struct Place {
+  int part, cache_head, first_row;
+};
+
+// Row r of a request and cache head is query r / group and head r % group of that head's group.
+// The grid is [part, cache head, block of rows].
+struct RowGrid {
+  Divisor group, blocks_per_head, blocks_per_part;
+  int rows_per_block;
+
+  RowGrid(int rows, int group_size, int cache_heads)
+      : group(group_size),
+        blocks_per_head((rows - 1) / block_rows(rows) + 1),
+        blocks_per_part(blocks_per_head.value * cache_heads),
+        rows_per_block(block_rows(rows)) {}
+
+  FMLA_DEVICE Place place(int block) const {
+    const int part = blocks_per_part.quotient(block);
+    const int in_part = block - part * blocks_per_part.value;
+    const int head = blocks_per_head.quotient(in_part);
+    return {part, head, (in_part - head * blocks_per_head.value) * rows_per_block};
+  }
+
+  FMLA_DEVICE int query_of(const Place& place, int row) const {
+    return group.quotient(place.first_row + row);
+  }
+
+  FMLA_DEVICE Row row(const Place& place, const Request& request, int row) const {
+    const int query = query_of(place, row);
+    const int head = (place.cache_head - query) * group.value + place.first_row + row;
+    return {request.batch, request.first_query + query, head, query < request.queries};
+  }
+};
+
+// What a block tells the combine about the request that its part begins in the middle of.
+struct SplitRecord {
+  Request request;
+  int first_part, splits;  // 1 split: the part begins with a whole request, or is empty
+};
+
+// A part holds pieces of at most two split requests, so each block has two slots.
+struct Partials {
+  static constexpr int kWhole = -1;  // in place of a slot: the result is final
+
+  float* out;  // [slot, row, 512], normalised
+  float* lse;  // [slot, row], base 2, -inf for a row with no keys
+  SplitRecord* records;  // [block]; null if the call never splits
+
+  static FMLA_DEVICE int slot(int block, bool begins_request) { return 2 * block + begins_request; }
+
+  static size_t bytes(size_t blocks, int rows) {
+    return blocks * (2 * rows * (kValueWidth + 1) * sizeof(float) + sizeof(SplitRecord));
+  }
+
+  static Partials within(std::byte* scratch, size_t blocks, int rows) {
+    if (!scratch) return {};
+    float* const out = reinterpret_cast<float*>(scratch);
+    float* const lse = out + 2 * blocks * rows * kValueWidth;
+    return {out, lse, reinterpret_cast<SplitRecord*>(lse + 2 * blocks * rows)};
+  }
+};
+
+// The query side of a launch, common to a main loop and its combine.
+struct Results {
+  Queries q;
+  RowGrid grid;
+  Partials partials;
+};
+
+void launch_combine(const Results& results, int blocks, Stream stream);
+
+}  // namespace fmla

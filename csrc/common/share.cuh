@@ -1,0 +1,119 @@
+// How a block learns its part of the batch: from its row of the plan if that is exactly what the
+// scheduler would write for today's lengths, and from the lengths otherwise. All blocks therefore
+// agree, whatever the plan holds.
+#pragma once
+
+#include "common/cost_line.cuh"
+
+namespace fmla {
+
+struct Share {
+  Cut begin, end;  // the end is exclusive
+  // If `begin` is inside a request: the parts that hold a piece of that request.
+  int first_part, last_part;
+
+  FMLA_DEVICE int segments() const { return end.request - begin.request + (end.tile > 0); }
+};
+
+template <int kWarps>
+class ShareFinder {
+ public:
+  // Every thread of the block calls it. `tiles(request)` counts a request's tiles;
+  // `expect(cut)` is told early where the work probably begins, and may prefetch.
+  template <class Tiles, class Expect>
+  FMLA_DEVICE Share find(const Sharing& sharing, int part, Tiles tiles, Expect expect) {
+    const auto cost = [&](int request) { return sharing.request_cost + tiles(request); };
+    Placed ends[2];
+    int64_t share;
+    if (!sharing.plan || !follow_plan(sharing, part, cost, expect, ends, share)) {
+      search(sharing, part, cost, ends, share);
+    }
+
+    Share found{ends[0].cut, ends[1].cut, part, part};
+    if (!sharing.split) {
+      found.begin = {found.begin.request + (found.begin.tile > 0), 0};
+      found.end = {found.end.request + (found.end.tile > 0), 0};
+    } else if (found.begin.tile > 0 && threadIdx.x == 0) {
+      found.first_part = (ends[0].start + sharing.request_cost) / share;
+      found.last_part = (ends[0].start + cost(found.begin.request) - 1) / share;
+    }
+    return found;
+  }
+
+ private:
+  static_assert(kWarps <= kWarpSize && (kWarps & (kWarps - 1)) == 0);
+
+  struct Placed {
+    Cut cut;
+    int64_t start;  // of the cut's request
+  };
+
+  // Three sums settle whether a row is right: all costs, and those before each of its two cuts.
+  template <class Cost, class Expect>
+  FMLA_DEVICE bool follow_plan(const Sharing& sharing, int part, Cost cost, Expect expect,
+                               Placed (&ends)[2], int64_t& share) {
+    const int32_t* row = sharing.plan + part * kPlanColumns;
+    const Cut cuts[2] = {{row[0], row[1]}, {row[2], row[3]}};
+    int64_t sums[3] = {};
+    for (uint32_t request = threadIdx.x; request < sharing.requests;
+         request += kWarps * kWarpSize) {
+      const int units = cost(request);
+      sums[0] += request < cuts[0].request ? units : 0;
+      sums[1] += request < cuts[1].request ? units : 0;
+      sums[2] += units;
+    }
+    expect(cuts[0]);
+    sum_over_block(sums);
+
+    share = share_of(sums[2], sharing.parts);
+    bool right = true;
+    for (int side = 0; side < 2; ++side) {
+      const Cut cut = cuts[side];
+      const int64_t offset = min((part + side) * share, sums[2]) - sums[side];
+      right = right && cut.request >= 0 && cut.request <= sharing.requests && offset >= 0 &&
+              (cut.request == sharing.requests || offset < cost(cut.request)) &&
+              cut.tile == cut_at(cut.request, offset, sharing.request_cost).tile;
+      ends[side] = {cut, sums[side]};
+    }
+    return right;
+  }
+
+  template <class Cost>
+  FMLA_DEVICE void search(const Sharing& sharing, int part, Cost cost, Placed (&ends)[2],
+                          int64_t& share) {
+    const Stretch stretch = lay_out(sharing.requests, cost, stretch_sums_);
+    share = share_of(stretch.total, sharing.parts);
+    int64_t start = stretch.start;
+    for (int request = stretch.begin; request < stretch.end; ++request) {
+      const int units = cost(request);
+      for (int side = 0; side < 2; ++side) {
+        const int64_t offset = (part + side) * share - start;
+        if (offset >= 0 && offset < units) {
+          found_[side] = {cut_at(request, offset, sharing.request_cost), start};
+        }
+      }
+      start += units;
+    }
+    __syncthreads();
+    for (int side = 0; side < 2; ++side) {
+      const bool inside = (part + side) * share < stretch.total;
+      ends[side] = inside ? found_[side] : Placed{{sharing.requests, 0}, stretch.total};
+    }
+  }
+
+  FMLA_DEVICE void sum_over_block(int64_t (&sums)[3]) {
+    for (int i = 0; i < 3; ++i) {
+      const int64_t sum = sum_over_warp(sums[i]);
+      if (lane_id() == 0) plan_sums_[i][threadIdx.x / kWarpSize] = sum;
+    }
+    __syncthreads();
+    for (int i = 0; i < 3; ++i) {
+      sums[i] = sum_over_warp(lane_id() < kWarps ? plan_sums_[i][lane_id()] : 0);
+    }
+  }
+
+  int64_t plan_sums_[3][kWarps], stretch_sums_[kWarps];
+  Placed found_[2];
+};
+
+}  // namespace fmla

@@ -1,0 +1,60 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/sm90/shared.cuh"
+
+namespace fmla {
+
+// The encodings that createpolicy gives for a whole access.
+enum class L2Policy : uint64_t { kNormal = 0x1000000000000000, kEvictFirst = 0x12f0000000000000 };
+
+// Copies 16 bytes. Where `live` is false it writes zeros and reads nothing.
+FMLA_DEVICE void copy_async(uint32_t target, const void* source, bool live) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(live ? 16 : 0)
+               : "memory");
+}
+
+// Where a box begins in a tensor map of a paged cache (encode_cache_map).
+struct BoxOrigin {
+  int token, head, page;
+};
+
+FMLA_DEVICE void copy_box(uint32_t target, const CUtensorMap& map, BoxOrigin origin,
+                          const Barrier& landed, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %2, 0, %3, %4}], [%5], %6;" ::"r"(target),
+      "l"(&map), "r"(origin.token), "r"(origin.head), "r"(origin.page), "r"(landed.address()),
+      "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+// Copies a box to the same address, and barrier, in both blocks of a cluster.
+FMLA_DEVICE void copy_box_to_pair(uint32_t target, const CUtensorMap& map, BoxOrigin origin,
+                                  const Barrier& landed, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, 0, %3, %4}], [%5], %6, %7;" ::"r"(
+          target),
+      "l"(&map), "r"(origin.token), "r"(origin.head), "r"(origin.page), "r"(landed.address()),
+      "h"(uint16_t{0b11}), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
+FMLA_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin origin) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];" ::"l"(&map),
+               "r"(origin.token), "r"(origin.head), "r"(origin.page));
+}
+
+FMLA_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+FMLA_DEVICE void prefetch_line(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
+}  // namespace fmla

@@ -1,0 +1,79 @@
+// Lane exchanges, block barriers, register budgets and the order of dependent kernels.
+#pragma once
+
+#include <cstdint>
+
+#define FMLA_DEVICE __device__ __forceinline__
+
+namespace fmla {
+
+constexpr int kWarpSize = 32;
+constexpr int kGroupWarps = 4;  // in a warpgroup
+constexpr int kGroupThreads = kGroupWarps * kWarpSize;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+FMLA_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
+
+template <class T>
+FMLA_DEVICE T from_lane(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
+template <class T>
+FMLA_DEVICE T from_lane_xor(T value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+
+template <class T>
+FMLA_DEVICE T from_lane_below(T value, int distance) {
+  return __shfl_up_sync(kAllLanes, value, distance);
+}
+
+// Tells the compiler that all lanes agree, so that the value can live in a uniform register.
+FMLA_DEVICE int uniform(int value) { return from_lane(value, 0); }
+
+FMLA_DEVICE int warp_id() { return uniform(threadIdx.x / kWarpSize); }
+FMLA_DEVICE uint32_t lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
+FMLA_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+FMLA_DEVICE void sync_warp() { __syncwarp(); }
+
+// For values from 0 to 2^53: the hardware sums 32 bits at a time.
+FMLA_DEVICE int64_t sum_over_warp(int64_t value) {
+  constexpr int kLowBits = 26;
+  const uint32_t low = value & ((1 << kLowBits) - 1), high = value >> kLowBits;
+  return (int64_t{__reduce_add_sync(kAllLanes, high)} << kLowBits) +
+         __reduce_add_sync(kAllLanes, low);
+}
+
+// True in one lane of a converged warp.
+FMLA_DEVICE bool elect_lane() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// A barrier among kThreads threads. Id 0 belongs to __syncthreads.
+template <int kId, int kThreads>
+FMLA_DEVICE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+}
+
+FMLA_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+FMLA_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Moves a warpgroup from the kernel's kLaunched registers a thread to kWanted.
+template <int kLaunched, int kWanted>
+FMLA_DEVICE void set_registers() {
+  if constexpr (kWanted > kLaunched) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kWanted));
+  } else if constexpr (kWanted < kLaunched) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kWanted));
+  }
+}
+
+// A kernel may start before the one ahead of it ends. It touches no global memory before this.
+FMLA_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+FMLA_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace fmla

@@ -1,0 +1,45 @@
+// The running softmax of one query row, in base 2.
+#pragma once
+
+#include <limits>
+
+#include "common/rows.cuh"
+
+namespace fmla {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+
+struct RunningSoftmax {
+  float max = -kInfinity;
+  float sum = 0;  // of exp2(score - max); NaN marks a request with impossible input
+
+  // Raises the maximum, and returns the factor for whatever was weighted before.
+  FMLA_DEVICE float raise(float score) {
+    const float previous = max;
+    max = fmaxf(max, score);
+    const float decay = max == previous ? 1 : fast_exp2(previous - max);
+    sum *= decay;
+    return decay;
+  }
+
+  // The weight of a score that `raise` has covered. A masked score, -inf, weighs nothing.
+  FMLA_DEVICE float admit(float score) {
+    const float weight = fast_exp2(score - (max == -kInfinity ? 0 : max));
+    sum += weight;
+    return weight;
+  }
+
+  FMLA_DEVICE float log2_sum() const { return max + fast_log2(sum); }
+
+  // What turns the weighted sum of values into the output.
+  FMLA_DEVICE float normaliser() const { return sum == 0 ? 0 : fast_reciprocal(sum); }
+
+  FMLA_DEVICE void store_statistics(const Queries& q, const Row& row) const {
+    *row.in(q.lse) = sum == 0 ? kInfinity : log2_sum() * kLn2;
+  }
+};
+
+}  // namespace fmla
