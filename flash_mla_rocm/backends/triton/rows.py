@@ -88,7 +88,7 @@ def store_output(
     """Writes `values [rows, n]` to `channels [rows or 1, n]`."""
     pointers = _starts(out, request, rows)[:, None] + channels.to(tl.int64) * out.channel_stride
     mask = rows.live[:, None] & (channels < shape.value)
-    tl.store(pointers, values.to(out.data.dtype.element_ty), mask=mask)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
 
 
 @triton.jit
