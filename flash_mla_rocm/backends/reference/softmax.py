@@ -35,7 +35,7 @@ class RunningAttention:
         self.max = new_max
 
     def result(self) -> tuple[Tensor, Tensor]:
-        """The output `[s_q, h_q, d_v]` and natural log-sum-exp `[s_q, h_q]`; 0 and +inf if empty."""
+        """The output `[s_q, h_q, d_v]` and base-e lse `[s_q, h_q]`; 0 and +inf for no keys."""
         empty = self.sum == 0
         out = (self.weighted / self.sum[..., None]).masked_fill(empty[..., None], 0)
         lse = (self.max + self.sum.log()).masked_fill(empty, torch.inf)
