@@ -5,6 +5,7 @@ from torch import Tensor
 
 from . import backends, checks
 from .device import hardware
+from .formats import PLAIN_HALF, Cache
 from .params import MlaDecodeParams, sharing
 from .schedule import resolve_plan
 
@@ -50,7 +51,18 @@ def dense_decode(
     if b and s_q and h_q:
         backends.run(
             MlaDecodeParams(
-                q, q_pe, cache, table, lengths, scale, is_causal, cut, plan, split, result, lse
+                q,
+                q_pe,
+                Cache(cache, PLAIN_HALF[q.dtype]),
+                table,
+                lengths,
+                scale,
+                is_causal,
+                cut,
+                plan,
+                split,
+                result,
+                lse,
             )
         )
     return result, lse

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .formats import Cache
+
 TILE_TOKENS = 64  # the unit in which a plan shares out a request
 BLOCK_ROWS = 64  # query rows of one cache head that a plan expects one processor to take
 PLAN_COLUMNS = 8
@@ -36,12 +38,32 @@ class ScheduleParams(NamedTuple):
         return self.plan
 
 
+class Ragged(NamedTuple):
+    """Requests that lie end to end, in the one batch entry of q, out, lse and block_table.
+
+    Request `r` has the query tokens from `query_starts[r]` to `query_starts[r + 1]`, and likewise
+    its pages. Its length is `(its pages - 1) * page_size + lengths[r]`, or 0 if it has no page.
+    Query tokens of no request are not written. Offsets that fall or leave their tensor, more than
+    `max_queries` queries, and a last page of more than `page_size` tokens are the caller's error.
+    """
+
+    query_starts: Tensor  # int32 [b + 1], contiguous
+    max_queries: int  # the `s_q` from which the grid and `sharing` follow
+    page_starts: Tensor  # int32 [b + 1], contiguous
+
+
 class MlaDecodeParams(NamedTuple):
-    """Dense decode. A token's value is the first `d_v` channels of its key."""
+    """Dense decode. A token's value is the first `d_v` channels of its key.
+
+    q is 16-bit, of the cache's dtype if that is 16-bit too; or e4m3fn or e4m3fnuz, over a plain
+    cache of the same encoding. `out` is 16-bit, of q's dtype if that is. A packed cache has
+    `d_v` = 512 and no scales. A score is `scale * q_scale * k_scale * q.k`, then capped; `k_scale`
+    multiplies the output too.
+    """
 
     q: Tensor  # [b, s_q, h_q, d], or [b, s_q, h_q, d_v] beside a q_pe
-    q_pe: Tensor | None  # [b, s_q, h_q, d - d_v]
-    cache: Tensor  # [pages, page_size, h_kv, d]
+    q_pe: Tensor | None  # [b, s_q, h_q, d - d_v], of q's dtype
+    cache: Cache
     block_table: Tensor  # int32 [b, max_pages]
     lengths: Tensor  # int32 [b], contiguous
     scale: float
@@ -50,7 +72,11 @@ class MlaDecodeParams(NamedTuple):
     plan: Tensor | None  # int32 [sharing.parts, 8], contiguous; its contents may be anything
     split: bool  # False: a request is never shared between parts
     out: Tensor  # result: [b, s_q, h_q, d_v], not empty
-    lse: Tensor  # result: float32 [b, h_q, s_q], contiguous; base e, +inf for a row with no keys
+    lse: Tensor  # result: float32 [b, h_q, s_q]; base e, +inf for a row with no keys
+    q_scale: Tensor | None = None  # float32 [1] or [b], contiguous; of any sign
+    k_scale: Tensor | None = None  # likewise
+    logit_cap: float = 0.0  # if positive, a score s becomes logit_cap * tanh(s / logit_cap)
+    ragged: Ragged | None = None  # if given, there is no plan
 
     @property
     def device_tensor(self) -> Tensor:
@@ -64,4 +90,101 @@ class MlaDecodeParams(NamedTuple):
         return self.q[..., :d_v], self.q[..., d_v:]
 
 
-Params = ScheduleParams | MlaDecodeParams
+class Selection(NamedTuple):
+    """Lists of slots in a cache that is packed (then `d_v` = 512) or has q's 16-bit dtype.
+
+    A slot outside the cache is skipped. `topk` may be 0, and the cache may have no pages.
+    """
+
+    cache: Cache
+    indices: Tensor  # int32: decode [b, s_q, topk], prefill [s_q, h_kv, topk]
+    lengths: Tensor | None  # int32, contiguous: decode [b], prefill [s_q]; to clamp to 0..topk
+
+
+class SparseDecodeParams(NamedTuple):
+    """Sparse decode, over caches of one head.
+
+    To the plan, query token `i` of batch entry `r` is request `r * s_q + i`, of `h_q` rows. Its
+    length is the sum of its selections' clamped lengths: the main tokens, then the extra ones.
+    """
+
+    q: Tensor  # 16-bit [b, s_q, h_q, d]
+    selections: tuple[Selection, ...]  # the main one, and perhaps the extra one
+    sink: Tensor | None  # float32 [h_q], contiguous; out *= 1 / (1 + exp(sink - lse))
+    scale: float
+    sharing: Sharing
+    plan: Tensor | None  # as for dense decode
+    split: bool
+    out: Tensor  # result: [b, s_q, h_q, d_v] of q's dtype, not empty
+    lse: Tensor  # result: float32 [b, h_q, s_q]; base e, without the sink, +inf for no keys
+
+    @property
+    def device_tensor(self) -> Tensor:
+        return self.out
+
+
+class SparsePrefillParams(NamedTuple):
+    """Sparse prefill, which is never split. A cache without pages comes with a page size of 1."""
+
+    q: Tensor  # 16-bit [s_q, h_q, d]
+    selection: Selection
+    sink: Tensor | None  # as for sparse decode
+    scale: float
+    out: Tensor  # result: [s_q, h_q, d_v] of q's dtype, not empty
+    max_logits: Tensor  # result: float32 [s_q, h_q], contiguous; the top score, -inf for no keys
+    lse: Tensor  # result: float32 [s_q, h_q], contiguous; base e, without the sink, or +inf
+
+    @property
+    def device_tensor(self) -> Tensor:
+        return self.out
+
+
+class WriteCacheParams(NamedTuple):
+    """Stores tokens in a cache of one head. A slot outside the cache is skipped.
+
+    A token's channels are those of `source` and then those of `source_pe`; they may be cut
+    anywhere. A plain 8-bit cache gets `channel / scale` in float32, saturated and rounded. A NaN
+    reads back as NaN (in int8, as 0); in a packed format, the rest of its group is undefined.
+    """
+
+    source: Tensor  # 16-bit or float32 [n, m, channels], not empty; [i, j] is token i * m + j
+    source_pe: Tensor | None  # [n, m, the other channels], of the same dtype
+    slots: Tensor | None  # int32 or int64 [n * m], contiguous; None: token t goes to slot t
+    scale: Tensor | None  # float32 [1], only for a plain 8-bit cache; None is 1
+    cache: Cache  # result; not empty
+
+    @property
+    def device_tensor(self) -> Tensor:
+        return self.cache.data
+
+
+class ReadCacheParams(NamedTuple):
+    """Dequantises a whole packed cache of one head."""
+
+    cache: Cache
+    out: Tensor  # result: bfloat16 [pages, page_size, 1, channels], contiguous, not empty
+
+    @property
+    def device_tensor(self) -> Tensor:
+        return self.out
+
+
+class TopkToSlotsParams(NamedTuple):
+    """Position `p` of request `r` is slot `block_table[r, p // page_size] * page_size + place`.
+
+    A position outside the table, a negative page id and a slot beyond int32 all give -1.
+    """
+
+    positions: Tensor  # int32 [b, s_q, topk]
+    block_table: Tensor  # int32 [b, max_pages]; max_pages may be 0
+    page_size: int
+    out: Tensor  # result: int32 [b, s_q, topk], contiguous, not empty
+
+    @property
+    def device_tensor(self) -> Tensor:
+        return self.out
+
+
+# The calls around attention. They have no native kernels, and need none.
+HelperParams = WriteCacheParams | ReadCacheParams | TopkToSlotsParams
+Params = ScheduleParams | MlaDecodeParams | SparseDecodeParams | SparsePrefillParams | HelperParams

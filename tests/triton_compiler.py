@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 
 from flash_mla_rocm.device import Hardware
+from flash_mla_rocm.formats import PLAIN_HALF, Cache
 from flash_mla_rocm.params import PLAN_COLUMNS, MlaDecodeParams, ScheduleParams, sharing
 
 PROCESSORS = 132
@@ -33,7 +34,9 @@ def decode_params(case, b=3, columns=5, pages=7, s_q=1, processors=PROCESSORS):
     return MlaDecodeParams(
         q=torch.empty(b, s_q, case.heads, case.d, dtype=case.dtype),
         q_pe=None,
-        cache=torch.empty(pages, case.page_size, 1, case.d, dtype=case.dtype),
+        cache=Cache(
+            torch.empty(pages, case.page_size, 1, case.d, dtype=case.dtype), PLAIN_HALF[case.dtype]
+        ),
         block_table=torch.empty(b, columns, dtype=torch.int32),
         lengths=torch.empty(b, dtype=torch.int32),
         scale=0.1,

@@ -53,10 +53,16 @@ def why_not(params: Params) -> str | None:
     reason = _why_not_on(params.device_tensor.device)
     if reason or isinstance(params, ScheduleParams):
         return reason
-    d, d_v = params.cache.shape[3], params.out.shape[3]
+    if not isinstance(params, MlaDecodeParams):
+        return "there is no native kernel for this call"
+    if params.cache.format.name not in ("bf16", "fp16"):
+        return f"there is no native kernel for the {params.cache.format.name} format"
+    if params.ragged or params.q_scale is not None or params.k_scale is not None:
+        return "there is no native kernel for ragged queries or scales"
+    d, d_v = params.cache.data.shape[3], params.out.shape[3]
     if d_v != _VALUE_WIDTH or d not in (512, 576):
         return f"the widths are {d}/{d_v}, not 576/512 or 512/512"
-    if _rows(params.cache) is None:
+    if _rows(params.cache.data) is None:
         return "the cache's tokens are not contiguous and aligned to 16 bytes"
     return None
 
@@ -66,7 +72,7 @@ def describe(params: Params) -> str:
     if isinstance(params, ScheduleParams):
         return f"scheduler, {parts} parts"
     _, s_q, h_q, _ = params.out.shape
-    rows = _extension.block_rows(s_q * h_q // params.cache.shape[2])
+    rows = _extension.block_rows(s_q * h_q // params.cache.data.shape[2])
     splits = "requests split" if params.split and parts > 1 else "no splits"
     return f"{'wide' if rows == 64 else 'narrow'} loop of {rows} rows, {parts} parts, {splits}"
 
@@ -104,7 +110,7 @@ def _reachable(tensor: Tensor, copies: list[Tensor]) -> tuple[int, int, int, int
 
 
 def _mla_decode(params: MlaDecodeParams, stream: tuple[int, int]) -> None:
-    q, q_pe, cache, table, lengths, scale, causal, cut, plan, split, out, lse = params
+    q, q_pe, (cache, _), table, lengths, scale, causal, cut, plan, split, out, lse = params[:12]
     b, s_q, h_q, _ = out.shape
     pages, page_size, h_kv, d = cache.shape
     group = h_q // h_kv

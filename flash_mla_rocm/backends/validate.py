@@ -9,7 +9,7 @@ def check_device_data(params: Params) -> None:
     """Raises a ValueError that names the first request whose length or pages are impossible."""
     if not isinstance(params, MlaDecodeParams):
         return
-    pages, page_size = params.cache.shape[:2]
+    pages, page_size = params.cache.data.shape[:2]
     table, lengths = params.block_table, params.lengths.long()
     capacity = table.shape[1] * page_size
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import __version__, backends
 from ..backends import native
 from ..device import hardware
+from ..formats import PLAIN_HALF, Cache
 from ..params import MlaDecodeParams, sharing
 from .layer import HEADS, LATENT, PAGE_SIZE, ROPE, SCALE
 
@@ -30,7 +31,7 @@ def decode_params(q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor) -> M
     return MlaDecodeParams(
         q=q,
         q_pe=None,
-        cache=cache,
+        cache=Cache(cache, PLAIN_HALF[cache.dtype]),
         block_table=table,
         lengths=lengths,
         scale=SCALE,

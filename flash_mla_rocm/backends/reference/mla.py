@@ -17,7 +17,7 @@ def mla_decode(params: MlaDecodeParams) -> None:
 
 def _attend(params: MlaDecodeParams, request: int, length: int, queries: slice) -> None:
     _, s_q, _, d_v = params.out.shape
-    _, page_size, h_kv, _ = params.cache.shape
+    _, page_size, h_kv, _ = params.cache.data.shape
     q = torch.cat([part[request, queries] for part in params.q_parts()], dim=-1)
     attention = RunningAttention(rearrange(q, "s (h g) d -> s h g d", h=h_kv), params.scale, d_v)
     last_visible = torch.arange(length - s_q, length, device=q.device)[queries]
@@ -29,7 +29,7 @@ def _attend(params: MlaDecodeParams, request: int, length: int, queries: slice) 
         pages = params.block_table[request, tokens // page_size]
         tokens, pages = tokens[pages >= 0], pages[pages >= 0]
         if len(tokens):
-            keys = params.cache[pages.long(), tokens % page_size]
+            keys = params.cache.data[pages.long(), tokens % page_size]
             attention.absorb(keys, tokens <= last_visible[:, None])
 
     out, lse = attention.result()

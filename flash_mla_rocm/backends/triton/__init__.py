@@ -37,7 +37,7 @@ def why_not(params: Params) -> str | None:
         return f"Triton needs a GPU, or the CPU with TRITON_INTERPRET=1, but got {device} tensors"
     if isinstance(params, ScheduleParams):
         return None
-    return why_no_tiles(params.cache.shape[3], params.out.shape[3], hardware(device).arch)
+    return why_no_tiles(params.cache.data.shape[3], params.out.shape[3], hardware(device).arch)
 
 
 def describe(params: Params) -> str:
@@ -45,7 +45,7 @@ def describe(params: Params) -> str:
         return f"schedule_kernel, {params.sharing.parts} parts"
     gpu = hardware(params.out.device)
     _, s_q, h_q, d_v = params.out.shape
-    _, page_size, h_kv, d = params.cache.shape
+    _, page_size, h_kv, d = params.cache.data.shape
     rows = s_q * h_q // h_kv
     tiles = decode_tiles(rows, d, d_v, page_size, gpu.arch)
     grid = decode_grid(tiles, rows, h_kv, d_v, params.sharing.parts, params.split, gpu.processors)

@@ -55,7 +55,7 @@ def launches(params: Params, gpu: Hardware) -> list[Launch]:
 
 def _mla_decode(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
     b, s_q, h_q, d_v = params.out.shape
-    pages, page_size, h_kv, d = params.cache.shape
+    pages, page_size, h_kv, d = params.cache.data.shape
     group = h_q // h_kv
     rows = s_q * group
     tiles = decode_tiles(rows, d, d_v, page_size, gpu.arch)
@@ -68,7 +68,7 @@ def _mla_decode(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
     table, plan = params.block_table, params.plan
     arguments = (
         *map(_strided, params.q_parts()),
-        _plain_cache(params.cache),
+        _plain_cache(params.cache.data),
         *results,
         scratch,
         *softmax,
