@@ -4,6 +4,7 @@ It sees the packages of the Python that runs this script if torch is among them,
 its Triton are used as they are, and nothing is installed beside them.
 """
 
+import importlib.metadata
 import importlib.util
 import site
 import sys
@@ -26,7 +27,9 @@ def create(folder: Path) -> None:
     inherited = _site_folders() if _has("torch") or not own_pip else []
 
     origin = folder / "origin.txt"
-    description = "\n".join([sys.version, sys.prefix, *inherited])
+    # A new torch starts afresh, or a Triton installed for the old one would hide its own.
+    torch = [package.version for package in importlib.metadata.distributions(name="torch")]
+    description = "\n".join([sys.version, sys.prefix, *torch, *inherited])
     if origin.exists() and origin.read_text() == description:
         return
     print(f"Making {folder} from {sys.executable}", flush=True)
