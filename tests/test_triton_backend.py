@@ -18,7 +18,7 @@ from flash_mla_rocm.params import ScheduleParams, Sharing, sharing
 from .accuracy import assert_same_bits
 from .cases import each, make_case, one_row_plan
 from .conftest import HAS_GPU, HAS_TRITON
-from .triton_compiler import Case, decode_params
+from .triton_calls import Case, decode_params
 
 ARCHS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "sm80", "sm86", "sm89", "sm90", "sm100", "sm120"]
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -37,7 +37,7 @@ def tile_as(monkeypatch):
     """Makes the backend take tiles that it would otherwise only choose on some GPUs."""
 
     def force(forced):
-        monkeypatch.setattr("flash_mla_rocm.backends.triton.launch.decode_tiles", lambda *_: forced)
+        monkeypatch.setattr("flash_mla_rocm.backends.triton.work.decode_tiles", lambda *_: forced)
 
     return force
 
@@ -96,7 +96,7 @@ def test_scratch_and_grid_are_bounded(arch):
     for (heads, s_q, (d, d_v)), processors in itertools.product(shapes, [8, 132, 304]):
         with torch.device("meta"):
             params = decode_params(Case(heads, d, d_v), b=65536, s_q=s_q, processors=processors)
-        if tiles.why_no_tiles(d, d_v, arch):
+        if tiles.why_no_tiles(tiles.Keys(d, d_v), arch):
             assert d == 1024
             continue
         decode, *combine = launches(params, Hardware(arch, arch, processors))
@@ -109,14 +109,14 @@ def test_scratch_and_grid_are_bounded(arch):
 
 @each("rows", [1, 16, 20, 48, 128, 256])
 def test_one_request_can_fill_a_hopper(rows):
-    chosen = tiles.decode_tiles(rows, 576, 512, 64, "sm90")
+    chosen = tiles.decode_tiles(rows, tiles.Keys(576, 512, page_size=64), "sm90")
     grid = tiles.decode_grid(chosen, rows, 1, 512, sharing(rows, 1, 132).parts, True, 132)
     assert grid.split
     assert grid.programs >= 132
 
 
 def test_keys_too_wide_for_shared_memory_are_named():
-    assert "8192 channels" in tiles.why_no_tiles(8192, 4096, "gfx942")
+    assert "8192 channels" in tiles.why_no_tiles(tiles.Keys(8192, 4096), "gfx942")
 
 
 @needs_triton
@@ -132,7 +132,7 @@ def test_backend_says_that_triton_is_missing():
     script = (
         "import sys; sys.modules['triton'] = None\n"
         "from flash_mla_rocm.backends import triton\n"
-        "from tests.triton_compiler import Case, decode_params\n"
+        "from tests.triton_calls import Case, decode_params\n"
         "print(triton.why_not(decode_params(Case())))"
     )
     root = Path(__file__).parents[1]

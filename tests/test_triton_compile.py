@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from .triton_compiler import Case, cases
+from .triton_calls import varied_calls
 
 pytest.importorskip("triton", reason="needs Triton")
 pytestmark = pytest.mark.compile
@@ -34,11 +34,10 @@ def compiled(arch):
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_kernels_compile_once_and_fit(arch):
     kernels = compiled(arch)
-    decodes = {kernel["call"] for kernel in kernels if kernel["kernel"] == "mla_decode_kernel"}
-    assert decodes == {*map(repr, cases(arch)), "resized"}
+    assert {kernel["call"] for kernel in kernels} == {*varied_calls(arch), "resized"}
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[arch] * 1024] == []
 
-    usual = [kernel for kernel in kernels if kernel["call"] in (repr(Case()), "resized")]
+    usual = [kernel for kernel in kernels if kernel["call"] == "resized"]
     assert [kernel for kernel in usual if kernel["spilled"] > 64] == []
     variants = defaultdict(set)
     for kernel in usual:
@@ -47,4 +46,8 @@ def test_kernels_compile_once_and_fit(arch):
         "schedule_kernel": 1,
         "mla_decode_kernel": 1,
         "combine_kernel": 1,
-    }, "a new batch size, table width or page count compiled a kernel again"
+        "sparse_kernel": 1,
+        "write_cache_kernel": 1,
+        "read_cache_kernel": 1,
+        "topk_to_slots_kernel": 1,
+    }, "a new size, or an optional vector, compiled a kernel again"

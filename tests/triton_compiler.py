@@ -9,49 +9,10 @@ import re
 import subprocess
 import sys
 import tempfile
-from typing import NamedTuple
-
-import torch
 
 from flash_mla_rocm.device import Hardware
-from flash_mla_rocm.formats import PLAIN_HALF, Cache
-from flash_mla_rocm.params import PLAN_COLUMNS, MlaDecodeParams, ScheduleParams, sharing
 
-PROCESSORS = 132
-
-
-class Case(NamedTuple):
-    heads: int = 16
-    d: int = 576
-    d_v: int = 512
-    page_size: int = 64
-    dtype: torch.dtype = torch.bfloat16
-
-
-def decode_params(case, b=3, columns=5, pages=7, s_q=1, processors=PROCESSORS):
-    """A call with these shapes and uninitialised tensors."""
-    cut = sharing(s_q * case.heads, 1, processors)
-    return MlaDecodeParams(
-        q=torch.empty(b, s_q, case.heads, case.d, dtype=case.dtype),
-        q_pe=None,
-        cache=Cache(
-            torch.empty(pages, case.page_size, 1, case.d, dtype=case.dtype), PLAIN_HALF[case.dtype]
-        ),
-        block_table=torch.empty(b, columns, dtype=torch.int32),
-        lengths=torch.empty(b, dtype=torch.int32),
-        scale=0.1,
-        causal=True,
-        sharing=cut,
-        plan=torch.empty(cut.parts, PLAN_COLUMNS, dtype=torch.int32),
-        split=True,
-        out=torch.empty(b, s_q, case.heads, case.d_v, dtype=case.dtype),
-        lse=torch.empty(b, case.heads, s_q, dtype=torch.float32),
-    )
-
-
-def schedule_params(call):
-    num_splits = call.lengths.new_empty(len(call.lengths) + 1)
-    return ScheduleParams(call.lengths, call.sharing, call.plan, num_splits)
+from .triton_calls import PROCESSORS, resized_calls, varied_calls
 
 
 class AbsentGpu:
@@ -104,33 +65,18 @@ def spilled_bytes(kernel):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def cases(arch):
-    """Between them: each of the target's tiles, both kinds of page lookup, and masked widths."""
-    served = [Case(), Case(heads=128, page_size=1, dtype=torch.float16)]
-    odd = [Case(heads=20, d=100, d_v=72, page_size=48), Case(heads=4, d=576, d_v=576)]
-    more = [Case(heads=32, d=512), Case(heads=128), Case(heads=48, d=288, d_v=256, page_size=16)]
-    return served + odd + (more if arch == "sm90" else [])
-
-
 def main(arch):
     import triton
 
     triton.runtime.driver.set_active(AbsentGpu(arch))
-
-    def report(label, params):
+    resized = [("resized", params) for params in resized_calls()]
+    spills = {}
+    for label, params in [*resized, *varied_calls(arch).items()]:
         for kernel in compile_call(params, arch):
-            facts = {"shared": kernel.metadata.shared, "spilled": spilled_bytes(kernel)}
+            if kernel.hash not in spills:
+                spills[kernel.hash] = spilled_bytes(kernel)
+            facts = {"shared": kernel.metadata.shared, "spilled": spills[kernel.hash]}
             print(json.dumps({"call": label, "kernel": kernel.name, "hash": kernel.hash, **facts}))
-
-    for case in cases(arch):
-        report(repr(case), decode_params(case))
-    # Around the values on which Triton specialises: 1, multiples of 16, and aligned pointers.
-    for size in (0, 1, 16, 37):
-        call = decode_params(Case(), b=max(size, 1), columns=size, pages=size)
-        lengths = call.lengths.new_empty(len(call.lengths) + size)[size:]
-        call = call._replace(lengths=lengths, plan=None if size == 1 else call.plan)
-        report("resized", call._replace(split=size != 16, causal=size != 37, scale=float(size)))
-        report("resized", schedule_params(decode_params(Case(), b=size)))
 
 
 if __name__ == "__main__":

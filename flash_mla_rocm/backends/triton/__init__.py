@@ -1,6 +1,6 @@
 """The Triton backend: every shape, on any GPU that Triton supports.
 
-Only this file and tiles.py can be imported without Triton.
+Only this file, tiles.py and work.py can be imported without Triton.
 """
 
 import os
@@ -8,8 +8,28 @@ from functools import cache
 from types import ModuleType
 
 from ...device import hardware
-from ...params import Params, ScheduleParams
-from .tiles import decode_grid, decode_tiles, why_no_tiles
+from ...params import (
+    MlaDecodeParams,
+    Params,
+    ReadCacheParams,
+    ScheduleParams,
+    SparseDecodeParams,
+    SparsePrefillParams,
+    TopkToSlotsParams,
+    WriteCacheParams,
+)
+from .tiles import why_no_tiles
+from .work import AttentionParams, keys_of, work_of
+
+_KERNELS: dict[type, str] = {
+    ScheduleParams: "schedule_kernel",
+    MlaDecodeParams: "mla_decode_kernel",
+    SparseDecodeParams: "sparse_kernel",
+    SparsePrefillParams: "sparse_kernel",
+    WriteCacheParams: "write_cache_kernel",
+    ReadCacheParams: "read_cache_kernel",
+    TopkToSlotsParams: "topk_to_slots_kernel",
+}
 
 
 @cache
@@ -35,22 +55,20 @@ def why_not(params: Params) -> str | None:
     interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not interpreted:
         return f"Triton needs a GPU, or the CPU with TRITON_INTERPRET=1, but got {device} tensors"
-    if isinstance(params, ScheduleParams):
+    if not isinstance(params, AttentionParams):
         return None
-    return why_no_tiles(params.cache.data.shape[3], params.out.shape[3], hardware(device).arch)
+    return why_no_tiles(keys_of(params), hardware(device).arch)
 
 
 def describe(params: Params) -> str:
+    kernel = _KERNELS[type(params)]
     if isinstance(params, ScheduleParams):
-        return f"schedule_kernel, {params.sharing.parts} parts"
-    gpu = hardware(params.out.device)
-    _, s_q, h_q, d_v = params.out.shape
-    _, page_size, h_kv, d = params.cache.data.shape
-    rows = s_q * h_q // h_kv
-    tiles = decode_tiles(rows, d, d_v, page_size, gpu.arch)
-    grid = decode_grid(tiles, rows, h_kv, d_v, params.sharing.parts, params.split, gpu.processors)
+        return f"{kernel}, {params.sharing.parts} parts"
+    if not isinstance(params, AttentionParams):
+        return kernel
+    *_, tiles, grid = work_of(params, hardware(params.out.device))
     return (
-        f"mla_decode_kernel, {tiles.rows} rows x {tiles.tokens} tokens, "
+        f"{kernel}, {tiles.rows} rows x {tiles.tokens} tokens, "
         f"{grid.parts} parts x {grid.slices} slices, {'splits' if grid.split else 'no splits'}"
     )
 

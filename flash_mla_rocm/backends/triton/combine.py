@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import softmax, tiles
-from .rows import Heads, Shape, Strided, rows_of, store_lse, store_output
+from .rows import Heads, Shape, Statistics, Strided, rows_of, store_results
+from .schedule import Share, stretch_at
 
 _CHUNK = tl.constexpr(tiles.CHUNK)
 _FIELDS = tl.constexpr(tiles.RECORD_FIELDS)
@@ -48,7 +49,7 @@ def clear_records(scratch: Scratch) -> None:
 
 
 @triton.jit
-def store_piece(
+def _store_piece(
     scratch: Scratch,
     piece: Piece,
     block: tl.tensor,
@@ -71,12 +72,40 @@ def store_piece(
 
 
 @triton.jit
+def deliver(
+    state: softmax.State,
+    share: Share,
+    request: tl.tensor,
+    origin: tl.tensor,
+    tiles: tl.tensor,
+    split: tl.tensor,
+    heads: Heads,
+    out: Strided,
+    statistics: Statistics,
+    scratch: Scratch,
+    gain: tl.tensor,
+    shape: Shape,
+) -> None:
+    """Writes the results of a request that lies wholly in `share`, and otherwise its piece."""
+    block = tl.program_id(0) % heads.blocks
+    rows = rows_of(heads, request, block, tl.arange(0, shape.rows), shape)
+    if (split == 0) | ((origin >= share.begin) & (origin + tiles <= share.end)):
+        channels = tl.arange(0, shape.value_padded)[None, :]
+        store_results(state, out, statistics, rows, channels, rows.live, gain, shape)
+    else:
+        first = stretch_at(share, origin)
+        pieces = stretch_at(share, origin + tiles - 1) - first + 1
+        piece = Piece(request, first, share.number - first, pieces)
+        _store_piece(scratch, piece, block, heads.blocks, rows.live, state, shape)
+
+
+@triton.jit
 def _merge(
     scratch: Scratch,
     piece: Piece,
     heads: Heads,
     out: Strided,
-    lse: tl.tensor,
+    statistics: Statistics,
     gain: tl.tensor,
     shape: Shape,
     UNITS: tl.constexpr,
@@ -88,7 +117,7 @@ def _merge(
         units = turn + tl.arange(0, UNITS)
         within = units // scratch.chunks
         chunk = units % scratch.chunks
-        rows = rows_of(heads, block, within, shape)
+        rows = rows_of(heads, piece.request, block, within, shape)
         channels = chunk[:, None] * _CHUNK + tl.arange(0, _CHUNK)[None, :]
 
         weighted, peak, mass = softmax.begin(UNITS, _CHUNK)
@@ -107,33 +136,47 @@ def _merge(
             mass = mass * decay + tl.sum(weights * masses, 1)
             weighted = weighted * decay[:, None] + tl.sum(weights[:, :, None] * partials, 1)
 
-        values, log_mass = softmax.finish(softmax.State(weighted, peak, mass), gain)
-        store_output(out, piece.request, rows, channels, values, shape)
-        store_lse(lse, heads, piece.request, rows, log_mass, rows.live & (chunk == 0))
+        state = softmax.State(weighted, peak, mass)
+        store_results(state, out, statistics, rows, channels, rows.live & (chunk == 0), gain, shape)
 
 
-@triton.jit(do_not_specialize=["s_q", "h_q", "group", "blocks"])
+_STATISTICS = "lse lse_entry_stride lse_token_stride lse_head_stride"
+_VARYING = f"{_STATISTICS} sink sink_stride queries group blocks fold query_starts ragged_queries"
+RESULT_ARGUMENTS = _VARYING.split()  # on which no kernel that has them is to be specialised
+
+
+@triton.jit(do_not_specialize=RESULT_ARGUMENTS)
 def combine_kernel(
     scratch: Scratch,
     out: Strided,
-    lse: tl.tensor,
-    scale: softmax.Scale,
     shape: Shape,
-    s_q: tl.int32,
-    h_q: tl.int32,
+    gain: tl.float32,
+    lse: tl.tensor,
+    lse_entry_stride: tl.int64,
+    lse_token_stride: tl.int64,
+    lse_head_stride: tl.int64,
+    sink: tl.tensor,
+    sink_stride: tl.int64,
+    queries: tl.int32,
     group: tl.int32,
     blocks: tl.int32,
+    fold: tl.int32,
+    query_starts: tl.tensor,
+    ragged_queries: tl.int32,
     STEP: tl.constexpr,
 ) -> None:
     """One program for each record. A step reads `STEP` chunks, in a shape that suits the count."""
     record = scratch.records + tl.program_id(0) * _FIELDS
     piece = Piece(tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3))
-    heads = Heads(s_q, h_q, group, blocks)
+    heads = Heads(queries, group, blocks, fold, query_starts, ragged_queries)
+    statistics = Statistics(
+        lse, lse_entry_stride, lse_token_stride, lse_head_stride, sink, sink_stride, lse, False
+    )
     if piece.pieces > 64:
-        _merge(scratch, piece, heads, out, lse, scale.gain, shape, STEP // 256, 256)
+        _merge(scratch, piece, heads, out, statistics, gain, shape, STEP // 256, 256)
     elif piece.pieces > 16:
-        _merge(scratch, piece, heads, out, lse, scale.gain, shape, STEP // 64, 64)
+        _merge(scratch, piece, heads, out, statistics, gain, shape, STEP // 64, 64)
     elif piece.pieces > 4:
-        _merge(scratch, piece, heads, out, lse, scale.gain, shape, STEP // 16, 16)
+        _merge(scratch, piece, heads, out, statistics, gain, shape, STEP // 16, 16)
     elif piece.pieces > 0:
-        _merge(scratch, piece, heads, out, lse, scale.gain, shape, STEP // 4, 4)
+        _merge(scratch, piece, heads, out, statistics, gain, shape, STEP // 4, 4)

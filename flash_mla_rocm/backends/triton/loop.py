@@ -1,63 +1,94 @@
 """The main loop: a block of query rows attends to a run of tokens, wherever and however stored."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from . import softmax
-from .rows import Shape
+from .rows import Rows, Shape, Strided, load_query
+from .storage import Stored, Tokens, read
+from .tokens import Ids
 
 
 class Queries(NamedTuple):
     value: tl.tensor  # [rows, value_padded]: the channels that meet the value
     rest: tl.tensor  # [rows, rest_padded]; unused if a key has no more channels
-    last_visible: tl.tensor  # [rows]: the last token that each sees
 
 
 class Run(NamedTuple):
-    request: tl.tensor
     cache_head: tl.tensor
-    begin: tl.tensor  # a multiple of the tokens in a step
+    begin: tl.tensor
     stop: tl.tensor  # exclusive
+    last_visible: tl.tensor  # [rows]: the last token that each sees
+
+
+@triton.jit
+def load_queries(q_value: Strided, q_rest: Strided, rows: Rows, shape: Shape) -> Queries:
+    value = load_query(q_value, rows, shape.value_padded, shape.value, shape)
+    rest = value
+    if shape.rest > 0:
+        rest = load_query(q_rest, rows, shape.rest_padded, shape.rest, shape)
+    return Queries(value, rest)
+
+
+@triton.jit
+def _accumulate(
+    left: tl.tensor, right: tl.tensor, total: tl.tensor, TRANSPOSE: tl.constexpr
+) -> tl.tensor:
+    """Adds the product of a 16-bit `left` and of `right`, or its transpose, to `total`.
+
+    A float32 `right` is taken as two 16-bit terms. One bfloat16 would lose more than the output's
+    own rounding does.
+    """
+    high = right.to(left.dtype)
+    total = tl.dot(left, tl.trans(high) if TRANSPOSE else high, total)
+    if right.dtype == tl.float32:
+        low = (right - high.to(tl.float32)).to(left.dtype)
+        total = tl.dot(left, tl.trans(low) if TRANSPOSE else low, total)
+    return total
 
 
 @triton.jit
 def attend(
+    state: softmax.State,
     queries: Queries,
     run: Run,
-    source: "Any",  # quoted, since Triton evaluates annotations and knows only its own names
-    cache: "Any",
+    ids: Ids,
+    cache: Stored,
     scale: softmax.Scale,
     shape: Shape,
     LOCATE: tl.constexpr,
-    READ: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the state of the softmax. Its sum is NaN if any token showed a caller's error.
+) -> softmax.State:
+    """Takes more tokens into `state`. Its sum becomes NaN if any showed a caller's error.
 
-    `LOCATE` finds tokens in `source` (tokens.py), and `READ` gets them from `cache` (storage.py).
+    `LOCATE`, one of the functions in tokens.py, finds them from `ids`.
     """
-    head = run.cache_head
-    weighted, peak, mass = softmax.begin(shape.rows, shape.value_padded)
+    weighted, peak, mass = state
     faults = tl.zeros([shape.tokens], tl.int32)
 
     for step in range(tl.cdiv(run.stop - run.begin, shape.tokens)):
         first = run.begin + shape.tokens * step
-        page, place, present, faulty = LOCATE(source, run.request, first, run.stop, shape.tokens)
+        page, place, present, faulty = LOCATE(ids, first, run.stop, shape.tokens)
         faults |= faulty.to(tl.int32)
-        values = READ(cache, head, page, place, present, shape.value_padded, shape.value, 0)
-        scores = tl.dot(queries.value, tl.trans(values))
+        tokens = Tokens(run.cache_head, page, place, present)
+        values = read(cache, tokens, shape.value_padded, 0, shape.value, shape.dtype)
+        scores = tl.zeros([shape.rows, shape.tokens], tl.float32)
+        scores = _accumulate(queries.value, values, scores, True)
         if shape.rest > 0:
-            rest = READ(
-                cache, head, page, place, present, shape.rest_padded, shape.rest, shape.value
+            rest = read(
+                cache, tokens, shape.rest_padded, shape.value, shape.value + shape.rest, shape.dtype
             )
-            scores = tl.dot(queries.rest, tl.trans(rest), scores)
+            scores = _accumulate(queries.rest, rest, scores, True)
 
-        tokens = first + tl.arange(0, shape.tokens)
-        visible = present[None, :] & (tokens[None, :] <= queries.last_visible[:, None])
-        scores = tl.where(visible, scores * scale.sign, float("-inf"))
+        scores *= scale.factor
+        if shape.capped:
+            scores = softmax.tanh(scores)
+        numbers = first + tl.arange(0, shape.tokens)
+        visible = present[None, :] & (numbers[None, :] <= run.last_visible[:, None])
+        scores = tl.where(visible, scores, float("-inf"))
         weights, decay, peak = softmax.weigh(scores, peak, scale.gain)
         mass = mass * decay + tl.sum(weights, 1)
-        weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None])
+        weighted = _accumulate(weights.to(shape.dtype), values, weighted * decay[:, None], False)
 
-    return weighted, peak, tl.where(tl.max(faults) > 0, float("nan"), mass)
+    return softmax.State(weighted, peak, tl.where(tl.max(faults) > 0, float("nan"), mass))

@@ -1,113 +1,151 @@
 """Dense MLA decode: a program takes one block of query rows along one stretch of the line."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from . import softmax
-from .combine import Piece, Scratch, clear_records, store_piece
-from .loop import Queries, Run, attend
-from .rows import (
-    Heads,
-    Shape,
-    Strided,
-    cache_head_of,
-    load_query,
-    rows_of,
-    store_lse,
-    store_output,
-)
-from .schedule import TILE, Line, find_share, planned_request, stretch_at, tiles_of
-from .storage import PlainCache, read_plain
-from .tokens import PageTable, locate_paged
+from .combine import RESULT_ARGUMENTS, Scratch, clear_records, deliver
+from .loop import Run, attend, load_queries
+from .rows import Heads, Shape, Statistics, Strided, cache_head_of, queries_of, rows_of
+from .schedule import Line, find_share, place_in_grid, planned_request, tiles_of, tokens_in
+from .storage import Stored, load_optional
+from .tokens import Ids, locate_in_one_page, locate_in_pages
+
+
+class _Batch(NamedTuple):
+    lengths: tl.tensor
+    page_starts: tl.tensor  # read only if ragged, as are the rest
+    columns: tl.tensor  # of the block table
+    page_size: tl.tensor
+    capacity: tl.tensor
+
+
+@triton.jit
+def _whole_length(batch: _Batch, requests: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(batch.lengths + requests, mask=live, other=0)
+
+
+@triton.jit
+def _ragged_length(batch: _Batch, requests: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """-1 for a request whose offsets or last page are impossible."""
+    first = tl.load(batch.page_starts + requests, mask=live, other=0)
+    stop = tl.load(batch.page_starts + requests + 1, mask=live, other=0)
+    last = tl.load(batch.lengths + requests, mask=live, other=0)
+    length = (stop - first - 1).to(tl.int64) * batch.page_size + last
+    fits = (last >= 0) & (last <= batch.page_size) & (length <= batch.capacity)
+    length = tl.where(first == stop, 0, tl.where(fits, length, -1)).to(tl.int32)
+    return tl.where((first >= 0) & (first <= stop) & (stop <= batch.columns), length, -1)
+
 
 # Triton would compile again when one of these became 1, or a multiple of 16, or ceased to be.
 _VARYING = (
-    "table lengths plan table_request_stride table_column_stride pages capacity requests "
-    "request_cost s_q h_q group blocks parts slices planned split causal"
+    "requests request_cost parts slices split table table_request_stride table_column_stride "
+    "columns pages page_size capacity lengths page_starts plan planned causal "
+    "q_scale q_scale_stride k_scale k_scale_stride"
 )
 
 
-@triton.jit(do_not_specialize=_VARYING.split())
+@triton.jit(do_not_specialize=RESULT_ARGUMENTS + _VARYING.split())
 def mla_decode_kernel(
     q_value: Strided,
     q_rest: Strided,
-    cache: PlainCache,
     out: Strided,
-    lse: tl.tensor,
     scratch: Scratch,
     scale: softmax.Scale,
     shape: Shape,
-    table: tl.tensor,
-    lengths: tl.tensor,
-    plan: tl.tensor,
-    table_request_stride: tl.int64,
-    table_column_stride: tl.int64,
-    pages: tl.int32,
-    capacity: tl.int32,
-    requests: tl.int32,
-    request_cost: tl.int32,
-    s_q: tl.int32,
-    h_q: tl.int32,
+    lse: tl.tensor,
+    lse_entry_stride: tl.int64,
+    lse_token_stride: tl.int64,
+    lse_head_stride: tl.int64,
+    queries: tl.int32,
     group: tl.int32,
     blocks: tl.int32,
+    requests: tl.int32,
+    request_cost: tl.int32,
     parts: tl.int32,
     slices: tl.int32,
-    planned: tl.int32,
     split: tl.int32,
+    cache: Stored,
+    table: tl.tensor,
+    table_request_stride: tl.int64,
+    table_column_stride: tl.int64,
+    columns: tl.int32,
+    pages: tl.int32,
+    page_size: tl.int32,
+    capacity: tl.int32,
+    lengths: tl.tensor,
+    page_starts: tl.tensor,
+    query_starts: tl.tensor,
+    ragged_queries: tl.int32,
+    plan: tl.tensor,
+    planned: tl.int32,
     causal: tl.int32,
+    q_scale: tl.tensor,
+    q_scale_stride: tl.int32,
+    k_scale: tl.tensor,
+    k_scale_stride: tl.int32,
+    RAGGED: tl.constexpr,
+    STEP_IN_ONE_PAGE: tl.constexpr,
 ) -> None:
-    """The grid is `[slices, parts, blocks]`, flat: blocks that read the same tokens run together.
-
-    Without `split`, a request belongs wholly to the stretch that holds its first tile.
-    """
-    block = tl.program_id(0) % blocks
-    part = tl.program_id(0) // blocks % parts
-    cut = tl.program_id(0) // blocks // parts
-    heads = Heads(s_q, h_q, group, blocks)
-    line = Line(lengths, requests, request_cost, capacity)
+    """Without `split`, a request belongs wholly to the stretch that holds its first tile."""
+    LENGTH: tl.constexpr = _ragged_length if RAGGED else _whole_length
+    LOCATE: tl.constexpr = locate_in_one_page if STEP_IN_ONE_PAGE else locate_in_pages
+    heads = Heads(queries, group, blocks, 1, query_starts, ragged_queries if RAGGED else 0)
+    statistics = Statistics(
+        lse, lse_entry_stride, lse_token_stride, lse_head_stride, lse, -1, lse, False
+    )
+    batch = _Batch(lengths, page_starts, columns, page_size, capacity)
+    line = Line(requests, request_cost, capacity)
+    block, part, cut = place_in_grid(blocks, parts)
     hint = planned_request(plan, part, planned)
-    share, request, start = find_share(line, hint, part, parts, cut, slices)
+    share, request, start = find_share(line, batch, hint, part, parts, cut, slices, LENGTH)
     if split != 0:
         clear_records(scratch)
 
     origin = start + request_cost  # the position of the request's first tile
     while origin < share.end:
-        length = tl.load(lengths + request)
+        length = LENGTH(batch, request, True)
         tiles = tiles_of(line, length)
         if (split != 0) | (origin >= share.begin):
+            rows = rows_of(heads, request, block, tl.arange(0, shape.rows), shape)
             valid = (length >= 0) & (length <= capacity)
-            first_tile = tl.maximum(share.begin - origin, 0)
-            stop_tile = tl.where(split != 0, tl.minimum(share.end - origin, tiles), tiles)
-            begin = first_tile.to(tl.int32) * TILE
-            stop = tl.minimum(stop_tile * TILE, tl.where(valid, length, 0)).to(tl.int32)
-
-            rows = rows_of(heads, block, tl.arange(0, shape.rows), shape)
-            value_part = load_query(q_value, request, rows, shape.value_padded, shape.value)
-            rest_part = value_part
-            if shape.rest > 0:
-                rest_part = load_query(q_rest, request, rows, shape.rest_padded, shape.rest)
-            last_visible = tl.where(causal != 0, length - s_q + rows.token, length)
-            weighted, peak, mass = attend(
-                Queries(value_part, rest_part, last_visible),
-                Run(request, cache_head_of(heads, block, shape), begin, stop),
-                PageTable(table, table_request_stride, table_column_stride, pages, cache.page_size),
-                cache,
-                scale,
-                shape,
-                locate_paged,
-                read_plain,
-            )
-            state = softmax.State(weighted, peak, tl.where(valid, mass, float("nan")))
-
-            if stop_tile - first_tile == tiles:
-                values, log_mass = softmax.finish(state, scale.gain)
-                channels = tl.arange(0, shape.value_padded)[None, :]
-                store_output(out, request, rows, channels, values, shape)
-                store_lse(lse, heads, request, rows, log_mass, rows.live)
+            begin, stop = tokens_in(share, origin, tiles, tl.where(valid, length, 0), split)
+            if RAGGED:
+                ids = table + tl.load(page_starts + request).to(tl.int64) * table_column_stride
+                valid &= queries_of(heads, request)[1] <= queries
+                stop = tl.where(tl.max(rows.live.to(tl.int32)) > 0, stop, begin)
             else:
-                first = stretch_at(share, origin)
-                pieces = stretch_at(share, origin + tiles - 1) - first + 1
-                piece = Piece(request, first, share.number - first, pieces)
-                store_piece(scratch, piece, block, blocks, rows.live, state, shape)
+                ids = table + request.to(tl.int64) * table_request_stride
+            q_factor = load_optional(q_scale, q_scale_stride, request, True, 1.0)
+            k_factor = load_optional(k_scale, k_scale_stride, request, True, 1.0)
+            last_visible = tl.where(causal != 0, length - 1 - rows.later, length)
+
+            weighted, peak, mass = attend(
+                softmax.begin(shape.rows, shape.value_padded),
+                load_queries(q_value, q_rest, rows, shape),
+                Run(cache_head_of(heads, block, shape), begin, stop, last_visible),
+                Ids(ids, table_column_stride, pages, page_size),
+                cache,
+                softmax.Scale(scale.factor * q_factor * k_factor, scale.gain),
+                shape,
+                LOCATE,
+            )
+            state = softmax.State(weighted * k_factor, peak, tl.where(valid, mass, float("nan")))
+            deliver(
+                state,
+                share,
+                request,
+                origin,
+                tiles,
+                split,
+                heads,
+                out,
+                statistics,
+                scratch,
+                scale.gain,
+                shape,
+            )
         origin += tiles + request_cost
         request += 1

@@ -1,6 +1,6 @@
 """Query rows: which token and head each is, and where its query and results lie.
 
-The rows of one cache head are numbered `token * group + head within the group`.
+The rows of one cache head of a request are numbered `token * group + head within the group`.
 """
 
 from typing import NamedTuple
@@ -9,61 +9,98 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .storage import load_channels
+from . import softmax
+from .codecs import convert, decode
+from .storage import load_channels, load_optional
 
 
 class Strided(NamedTuple):
-    data: Tensor  # [requests, s_q, h_q, channels]
-    request_stride: int
+    data: Tensor  # [entries, tokens, heads, channels]
+    entry_stride: int
     token_stride: int
     head_stride: int
     channel_stride: int
 
 
 class Shape(NamedTuple):
-    """The sizes that a kernel is compiled for. A key is a value followed by the rest."""
+    """What a kernel is compiled for. A key is a value followed by the rest."""
 
     rows: tl.constexpr  # of a block
-    tokens: tl.constexpr  # of a step
     value: tl.constexpr
     value_padded: tl.constexpr
-    rest: tl.constexpr
-    rest_padded: tl.constexpr
+    tokens: tl.constexpr = tl.constexpr(0)  # of a step
+    rest: tl.constexpr = tl.constexpr(0)
+    rest_padded: tl.constexpr = tl.constexpr(0)
+    dtype: tl.constexpr = tl.constexpr("")  # the 16-bit type of the products' operands
+    query_code: tl.constexpr = tl.constexpr("")
+    capped: tl.constexpr = tl.constexpr(False)
 
 
 class Heads(NamedTuple):
-    s_q: tl.tensor
-    h_q: tl.tensor
+    queries: tl.tensor  # tokens of a request; the most, if it is ragged
     group: tl.tensor  # query heads of a cache head
     blocks: tl.tensor  # blocks of rows, over all cache heads
+    fold: tl.tensor  # requests in an entry of q: more than 1 where each token is a request
+    query_starts: tl.tensor  # int32 [requests + 1], read only if ragged
+    ragged_queries: tl.tensor  # the tokens of all requests, in one entry; 0 if not ragged
 
 
 class Rows(NamedTuple):
+    entry: tl.tensor
     token: tl.tensor
     head: tl.tensor
+    later: tl.tensor  # how many of the request's query tokens follow
     live: tl.tensor
+
+
+class Statistics(NamedTuple):
+    """What is read and written once for each row."""
+
+    lse: tl.tensor
+    entry_stride: tl.tensor
+    token_stride: tl.tensor
+    head_stride: tl.tensor
+    sink: tl.tensor  # optional
+    sink_stride: tl.tensor
+    max_logits: tl.tensor  # with the strides of lse
+    wants_max_logits: tl.tensor
 
 
 @triton.jit
 def cache_head_of(heads: Heads, block: tl.tensor, shape: Shape) -> tl.tensor:
-    return block // tl.cdiv(heads.s_q * heads.group, shape.rows)
+    return block // tl.cdiv(heads.queries * heads.group, shape.rows)
 
 
 @triton.jit
-def rows_of(heads: Heads, block: tl.tensor, within: tl.tensor, shape: Shape) -> Rows:
+def queries_of(heads: Heads, request: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A request's first query token and their number: none, if its offsets are impossible."""
+    ragged = heads.ragged_queries > 0
+    first = tl.load(heads.query_starts + request, mask=ragged, other=0)
+    stop = tl.load(heads.query_starts + request + 1, mask=ragged, other=0)
+    possible = (first >= 0) & (first <= stop) & (stop <= heads.ragged_queries)
+    count = tl.where(ragged, tl.where(possible, stop - first, 0), heads.queries)
+    return tl.where(ragged, first, request % heads.fold), count
+
+
+@triton.jit
+def rows_of(
+    heads: Heads, request: tl.tensor, block: tl.tensor, within: tl.tensor, shape: Shape
+) -> Rows:
     """The rows at the places `within` a block. Blocks are numbered through all cache heads."""
-    per_head = tl.cdiv(heads.s_q * heads.group, shape.rows)
+    per_head = tl.cdiv(heads.queries * heads.group, shape.rows)
     row = block % per_head * shape.rows + within
     token = row // heads.group
     head = block // per_head * heads.group + row % heads.group
-    return Rows(token, head, (within < shape.rows) & (token < heads.s_q))
+    first, count = queries_of(heads, request)
+    entry = tl.where(heads.ragged_queries > 0, 0, request // heads.fold)
+    live = (within < shape.rows) & (token < count)
+    return Rows(entry, first + token, head, count - 1 - token, live)
 
 
 @triton.jit
-def _starts(tensor: Strided, request: tl.tensor, rows: Rows) -> tl.tensor:
+def _offsets(tensor: "Strided | Statistics", rows: Rows) -> tl.tensor:
     return (
-        tensor.data
-        + request.to(tl.int64) * tensor.request_stride
+        rows.entry.to(tl.int64) * tensor.entry_stride
         + rows.token.to(tl.int64) * tensor.token_stride
         + rows.head.to(tl.int64) * tensor.head_stride
     )
@@ -71,29 +108,34 @@ def _starts(tensor: Strided, request: tl.tensor, rows: Rows) -> tl.tensor:
 
 @triton.jit
 def load_query(
-    q: Strided, request: tl.tensor, rows: Rows, CHANNELS: tl.constexpr, COUNT: tl.constexpr
+    q: Strided, rows: Rows, CHANNELS: tl.constexpr, COUNT: tl.constexpr, shape: Shape
 ) -> tl.tensor:
-    return load_channels(_starts(q, request, rows), q.channel_stride, rows.live, CHANNELS, COUNT)
+    starts = q.data + _offsets(q, rows)
+    stored = load_channels(starts, q.channel_stride, rows.live, CHANNELS, 0, COUNT)
+    return convert(decode(stored, shape.query_code), shape.dtype)
 
 
 @triton.jit
-def store_output(
+def store_results(
+    state: softmax.State,
     out: Strided,
-    request: tl.tensor,
+    statistics: Statistics,
     rows: Rows,
     channels: tl.tensor,
-    values: tl.tensor,
+    leading: tl.tensor,
+    gain: tl.tensor,
     shape: Shape,
 ) -> None:
-    """Writes `values [rows, n]` to `channels [rows or 1, n]`."""
-    pointers = _starts(out, request, rows)[:, None] + channels.to(tl.int64) * out.channel_stride
+    """Writes the output's `channels [rows or 1, n]`, and the statistics of the `leading` rows."""
+    sink = load_optional(
+        statistics.sink, statistics.sink_stride, rows.head, rows.live, float("-inf")
+    )
+    values, lse, largest = softmax.finish(state, gain, sink)
+    pointers = (out.data + _offsets(out, rows))[:, None] + channels.to(
+        tl.int64
+    ) * out.channel_stride
     mask = rows.live[:, None] & (channels < shape.value)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
-
-
-@triton.jit
-def store_lse(
-    lse: tl.tensor, heads: Heads, request: tl.tensor, rows: Rows, values: tl.tensor, mask: tl.tensor
-) -> None:
-    offsets = (request.to(tl.int64) * heads.h_q + rows.head) * heads.s_q + rows.token
-    tl.store(lse + offsets, values, mask=mask)
+    offsets = _offsets(statistics, rows)
+    tl.store(statistics.lse + offsets, lse, mask=leading)
+    tl.store(statistics.max_logits + offsets, largest, mask=leading & statistics.wants_max_logits)

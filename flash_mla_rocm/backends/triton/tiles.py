@@ -23,9 +23,19 @@ class Tiles(NamedTuple):
     combine_chunks: int = 256  # chunks that a step of the combine reads
 
 
+class Keys(NamedTuple):
+    """As much about a call's keys as decides its tiles."""
+
+    d: int
+    d_v: int
+    terms: int = 0  # 16-bit numbers into which a stored one is decoded; 0 if it is one already
+    page_size: int = 1  # of the runs of tokens that are known to lie together
+
+
 class _Target(NamedTuple):
     shared_bytes: int  # the most that one program may use
     tiles: tuple[Tiles, ...]  # best first; the last takes the least
+    decoding_tiles: tuple[Tiles, ...]  # for tokens that pass through registers to be decoded
     queries_in_registers: bool = False
 
 
@@ -34,18 +44,21 @@ _SMALLEST = Tiles(16, 16, 4, 1, 2)
 _AMPERE = (Tiles(32, 64, 8, 3, 1), Tiles(32, 32, 8, 3, 1), Tiles(16, 32, 4, 3, 2), _SMALLEST)
 _HOPPER = (Tiles(64, 64, 8, 2, 1), *_AMPERE)
 _CDNA = (Tiles(16, 32, 4, 1, 2), _SMALLEST)
+_NVIDIA_DECODING = (Tiles(32, 32, 8, 2, 1), Tiles(16, 32, 8, 2, 1), _SMALLEST)
+# The interpreter pays for each operation and each program, whatever their size.
+_INTERPRETED = tuple(Tiles(rows, 64, 4, 1, 1, 4096) for rows in (64, 32, 16))
 _TARGETS = {
-    "sm80": _Target(163 * _KIB, _AMPERE),
-    "sm90": _Target(227 * _KIB, _HOPPER),
-    "sm100": _Target(227 * _KIB, _AMPERE),
-    "gfx90a": _Target(64 * _KIB, _CDNA, queries_in_registers=True),
-    "gfx942": _Target(64 * _KIB, _CDNA, queries_in_registers=True),
-    "gfx950": _Target(160 * _KIB, _CDNA, queries_in_registers=True),
-    # The interpreter pays for each operation and each program, whatever their size.
-    "cpu": _Target(2**30, tuple(Tiles(rows, 64, 4, 1, 1, 4096) for rows in (64, 32, 16))),
+    "sm80": _Target(163 * _KIB, _AMPERE, _NVIDIA_DECODING),
+    "sm90": _Target(227 * _KIB, _HOPPER, _NVIDIA_DECODING),
+    "sm100": _Target(227 * _KIB, _AMPERE, _NVIDIA_DECODING),
+    "gfx90a": _Target(64 * _KIB, _CDNA, (_SMALLEST,), queries_in_registers=True),
+    "gfx942": _Target(64 * _KIB, _CDNA, (_SMALLEST,), queries_in_registers=True),
+    "gfx950": _Target(160 * _KIB, _CDNA, (_SMALLEST,), queries_in_registers=True),
+    "cpu": _Target(2**30, _INTERPRETED, _INTERPRETED),
 }
-_OTHER_NVIDIA = _Target(99 * _KIB, _AMPERE)  # sm86, sm89 and sm120 have the least since sm80
-_OTHER = _Target(64 * _KIB, (_SMALLEST,))
+# sm86, sm89 and sm120 have the least shared memory since sm80.
+_OTHER_NVIDIA = _Target(99 * _KIB, _AMPERE, _NVIDIA_DECODING)
+_OTHER = _Target(64 * _KIB, (_SMALLEST,), (_SMALLEST,))
 
 
 def _target(arch: str) -> _Target:
@@ -62,34 +75,43 @@ def padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), _MIN_DOT) if size else 0
 
 
-def _shared_bytes(tiles: Tiles, d: int, d_v: int, queries_in_registers: bool) -> int:
+def _shared_bytes(tiles: Tiles, keys: Keys, queries_in_registers: bool) -> int:
     """A bound on what Triton allocates: queries, keys in flight, weights, and some to reduce in."""
     # From 64 rows on the products read shared memory themselves, which holds one more buffer.
     key_buffers = tiles.stages if tiles.rows >= 64 else max(tiles.stages - 1, 1)
+    if keys.terms:
+        key_buffers = tiles.stages - 1 + keys.terms
     vectors = key_buffers * tiles.tokens + (0 if queries_in_registers else tiles.rows)
-    operands = vectors * (padded(d_v) + padded(d - d_v)) + tiles.rows * tiles.tokens
+    operands = vectors * (padded(keys.d_v) + padded(keys.d - keys.d_v)) + tiles.rows * tiles.tokens
     return 2 * operands + 2 * _KIB
 
 
 @lru_cache(maxsize=256)
-def _fitting(d: int, d_v: int, arch: str) -> tuple[Tiles, ...]:
-    limit, choices, in_registers = _target(arch)
-    return tuple(tiles for tiles in choices if _shared_bytes(tiles, d, d_v, in_registers) <= limit)
+def _fitting(keys: Keys, arch: str) -> tuple[Tiles, ...]:
+    limit, plain, decoding, in_registers = _target(arch)
+    choices = decoding if keys.terms else plain
+    return tuple(tiles for tiles in choices if _shared_bytes(tiles, keys, in_registers) <= limit)
 
 
-def why_no_tiles(d: int, d_v: int, arch: str) -> str | None:
-    if _fitting(d, d_v, arch):
+def why_no_tiles(keys: Keys, arch: str) -> str | None:
+    if _fitting(keys, arch):
         return None
+    d, d_v = keys.d, keys.d_v
     return f"keys of {d} channels with values of {d_v} do not fit the shared memory of {arch}"
 
 
-def decode_tiles(rows: int, d: int, d_v: int, page_size: int, arch: str) -> Tiles:
+def decode_tiles(rows: int, keys: Keys, arch: str) -> Tiles:
     """The best tiles that fit, for `rows` query rows per cache head."""
-    tiles = next(tiles for tiles in _fitting(d, d_v, arch) if tiles.rows <= padded(rows))
-    if page_size % tiles.tokens == 0:
+    tiles = next(tiles for tiles in _fitting(keys, arch) if tiles.rows <= padded(rows))
+    if keys.page_size % tiles.tokens == 0:
         return tiles
-    # Each token has its own page id, and Triton gives half of the stages to loading those.
+    # Each token has its own id, and Triton gives half of the stages to loading those.
     return tiles._replace(stages=2 * tiles.stages - 1)
+
+
+def copied_tokens(channels: int, arch: str) -> int:
+    """The tokens that one program writes to a cache, or dequantises."""
+    return max((65536 if arch == "cpu" else 1024) // padded(channels), 1)
 
 
 class Grid(NamedTuple):

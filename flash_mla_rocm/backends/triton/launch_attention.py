@@ -1,0 +1,155 @@
+"""The launches of the attention kernels, and of the combine after them."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ...checks import INT32_MAX
+from ...device import Hardware
+from ...formats import PLAIN_BYTE, PLAIN_HALF
+from ...params import (
+    TILE_TOKENS,
+    MlaDecodeParams,
+    Selection,
+    SparseDecodeParams,
+    SparsePrefillParams,
+)
+from .arguments import Launch, optional, stored, strides
+from .combine import Scratch, combine_kernel
+from .mla import mla_decode_kernel
+from .rows import Shape, Strided
+from .softmax import factor_scale
+from .sparse import sparse_kernel
+from .tiles import CHUNK, RECORD_FIELDS, Keys, Tiles, chunks, padded
+from .work import Work, work_of
+
+_MAX_LENGTH = INT32_MAX - TILE_TOKENS  # the loop counts tokens in 32 bits, a step at a time
+_QUERY_FORMATS = PLAIN_HALF | PLAIN_BYTE
+
+
+class _Rows(NamedTuple):
+    """The tensors that have something for each query row."""
+
+    q_parts: tuple[Tensor, Tensor]  # as out
+    out: Tensor  # [entries, tokens, heads, channels]
+    lse: tuple[Tensor, int, int, int]  # with its strides between entries, tokens and heads
+    sink: Tensor | None
+    fold: int  # requests in an entry
+    query_starts: tuple[Tensor, int]  # with the number of tokens, or 0 if not ragged
+
+
+def dense(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
+    work = work_of(params, gpu)
+    table, lengths, plan, ragged = params.block_table, params.lengths, params.plan, params.ragged
+    pages, page_size = params.cache.data.shape[:2]
+    # What is not read is given as any pointer of its type.
+    query_starts = (ragged.query_starts, params.out.shape[1]) if ragged else (lengths, 0)
+    rows = _Rows(params.q_parts(), params.out, _decode_lse(params.lse), None, 1, query_starts)
+    arguments = (
+        stored(params.cache),
+        *(table, *table.stride(), min(table.shape[1], INT32_MAX)),
+        *(min(pages, INT32_MAX), page_size, min(table.shape[1] * page_size, _MAX_LENGTH)),
+        *(lengths, ragged.page_starts if ragged else lengths, *query_starts),
+        *(lengths if plan is None else plan, int(plan is not None), int(params.causal)),
+        *optional(params.q_scale, params.lse),
+        *optional(params.k_scale, params.lse),
+        ragged is not None,
+        page_size % work.tiles.tokens == 0,
+    )
+    return _attention(mla_decode_kernel, work, rows, params.scale, params.logit_cap, arguments)
+
+
+def sparse(params: SparseDecodeParams | SparsePrefillParams, gpu: Hardware) -> list[Launch]:
+    work = work_of(params, gpu)
+    prefill = isinstance(params, SparsePrefillParams)
+    if isinstance(params, SparsePrefillParams):
+        q, out, selections = params.q[:, None], params.out[:, None], [params.selection]
+        lse, max_logits = (params.lse, out.shape[2], 0, 1), params.max_logits
+    else:
+        q, out, selections = params.q, params.out, list(params.selections)
+        lse, max_logits = _decode_lse(params.lse), params.lse
+    q_parts = q[..., : work.keys.d_v], q[..., work.keys.d_v :]
+    rows = _Rows(q_parts, out, lse, params.sink, out.shape[1], (selections[0].indices, 0))
+    arguments = (
+        *optional(params.sink, params.lse),
+        *(max_logits, int(prefill)),
+        *_selection(selections[0]),
+        *_selection(selections[-1]),
+        len(selections) > 1,
+    )
+    return _attention(sparse_kernel, work, rows, params.scale, 0.0, arguments)
+
+
+def _selection(selection: Selection) -> tuple[Any, ...]:
+    cache, indices, lengths = selection
+    return (
+        stored(cache),
+        *(indices, *indices.stride()),
+        *(min(cache.slots, INT32_MAX), max(cache.data.shape[1], 1)),
+        *(*optional(lengths, indices), indices.shape[2]),
+    )
+
+
+def _decode_lse(lse: Tensor) -> tuple[Tensor, int, int, int]:
+    entry_stride, head_stride, token_stride = lse.stride()
+    return lse, entry_stride, token_stride, head_stride
+
+
+def _attention(
+    kernel: Any, work: Work, rows: _Rows, scale: float, cap: float, own: tuple[Any, ...]
+) -> list[Launch]:
+    """The kernels' first arguments are alike; `own` are the rest."""
+    tiles, grid = work.tiles, work.grid
+    out, scratch = _strided(rows.out), _scratch(rows.lse[0], work)
+    factored = factor_scale(scale, cap)
+    shape = _shape(tiles, work.keys, rows.q_parts[0].dtype, rows.out.dtype, cap > 0)
+    arguments = (
+        *map(_strided, rows.q_parts),
+        *(out, scratch, factored, shape, *rows.lse),
+        *(work.queries * rows.fold, work.group, grid.blocks),  # an entry's tokens; a factor is 1
+        *(work.requests, work.request_cost, grid.parts, grid.slices, int(grid.split)),
+        *own,
+    )
+    attend = Launch(kernel, grid.programs, arguments, tiles.warps, tiles.stages)
+    if not grid.split:
+        return [attend]
+    arguments = (
+        *(scratch, out, _output_shape(tiles.rows, work.keys.d_v), factored.gain, *rows.lse),
+        *optional(rows.sink, rows.lse[0]),
+        *(work.queries, work.group, grid.blocks, rows.fold, *rows.query_starts),
+        tiles.combine_chunks,
+    )
+    return [attend, Launch(combine_kernel, 2 * grid.programs, arguments)]
+
+
+def _strided(tensor: Tensor) -> Strided:
+    # Not every target has a pointer type for every FP8 encoding.
+    return Strided(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, *strides(tensor))
+
+
+@lru_cache(maxsize=256)
+def _output_shape(rows: int, d_v: int) -> Shape:
+    """All that the combine depends on, so that one serves many attention kernels."""
+    return Shape(*map(tl.constexpr, (rows, d_v, padded(d_v))))
+
+
+@lru_cache(maxsize=256)
+def _shape(tiles: Tiles, keys: Keys, q: torch.dtype, out: torch.dtype, capped: bool) -> Shape:
+    rest = keys.d - keys.d_v
+    dtype = tl.float16 if out == torch.float16 else tl.bfloat16
+    sizes = (tiles.rows, keys.d_v, padded(keys.d_v), tiles.tokens, rest, padded(rest))
+    return Shape(*map(tl.constexpr, (*sizes, dtype, _QUERY_FORMATS[q].number.name, capped)))
+
+
+def _scratch(like: Tensor, work: Work) -> Scratch:
+    slots = 2 * work.grid.programs if work.grid.split else 0
+    rows, row_chunks = slots * work.tiles.rows, chunks(work.keys.d_v)
+    return Scratch(
+        like.new_empty(rows * row_chunks * CHUNK),
+        like.new_empty(rows * 2),
+        like.new_empty(slots * RECORD_FIELDS, dtype=torch.int32),
+        tl.constexpr(row_chunks),
+    )

@@ -1,0 +1,62 @@
+"""How an attention call is cut up, in the same terms for every kind of call."""
+
+from typing import NamedTuple
+
+from ...device import Hardware
+from ...formats import FLOAT32, Cache, Packed
+from ...params import MlaDecodeParams, SparseDecodeParams, SparsePrefillParams
+from .tiles import Grid, Keys, Tiles, decode_grid, decode_tiles
+
+AttentionParams = MlaDecodeParams | SparseDecodeParams | SparsePrefillParams
+
+
+class Work(NamedTuple):
+    keys: Keys
+    requests: int
+    request_cost: int
+    queries: int  # the most tokens of a request
+    group: int  # query heads of a cache head
+    tiles: Tiles
+    grid: Grid
+
+
+def _terms(cache: Cache) -> int:
+    if isinstance(cache.format, Packed):
+        return 2 if cache.format.scales.number is FLOAT32 else 1
+    return int(cache.format.number.bits < 16)
+
+
+def _caches(params: AttentionParams) -> list[Cache]:
+    if isinstance(params, MlaDecodeParams):
+        return [params.cache]
+    if isinstance(params, SparsePrefillParams):
+        return [params.selection.cache]
+    return [selection.cache for selection in params.selections]
+
+
+def keys_of(params: AttentionParams) -> Keys:
+    caches = _caches(params)
+    together = caches[0].data.shape[1] if isinstance(params, MlaDecodeParams) else 1
+    return Keys(caches[0].channels, params.out.shape[-1], max(map(_terms, caches)), together)
+
+
+def work_of(params: AttentionParams, gpu: Hardware) -> Work:
+    if isinstance(params, SparsePrefillParams):
+        requests, queries = len(params.out), 1
+        parts, request_cost, split = 1, 1, False
+    else:
+        (parts, request_cost), split = params.sharing, params.split
+        b, s_q = params.out.shape[:2]
+        if isinstance(params, SparseDecodeParams):
+            requests, queries = b * s_q, 1
+        else:
+            requests = len(params.lengths)
+            queries = max(params.ragged.max_queries, 1) if params.ragged else s_q
+
+    keys = keys_of(params)
+    h_kv = _caches(params)[0].data.shape[2]
+    group = params.out.shape[-2] // h_kv
+    rows = queries * group
+    tiles = decode_tiles(rows, keys, gpu.arch)
+    grid = decode_grid(tiles, rows, h_kv, keys.d_v, parts, split, gpu.processors)
+    return Work(keys, requests, request_cost, queries, group, tiles, grid)
