@@ -21,8 +21,23 @@ def _bf16_product(device: torch.device) -> Callable[[], Tensor]:
     return partial(torch.mm, left, right.T)
 
 
+def _fp8_product(device: torch.device) -> Callable[[], Tensor]:
+    values = torch.randn(2, _SIDE, _SIDE, dtype=torch.bfloat16, device=device)
+    left, right = values.to(torch.float8_e4m3fn)
+    one = torch.ones((), dtype=torch.float32, device=device)
+    product = partial(
+        torch._scaled_mm, left, right.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
+    )
+    try:
+        product()
+    except (RuntimeError, ValueError) as error:  # this GPU does not multiply e4m3fn
+        warnings.warn(f"the fp8 rate is that of bf16: {error}", stacklevel=2)
+        return _bf16_product(device)
+    return product
+
+
 # For each precision, a product of two square matrices of _SIDE.
-PRODUCTS = {"bf16": _bf16_product}
+PRODUCTS = {"bf16": _bf16_product, "fp8": _fp8_product}
 
 
 def measure(device: torch.device, precisions: Iterable[str] = ("bf16",)) -> Ceilings:

@@ -28,7 +28,13 @@ def _parser() -> argparse.ArgumentParser:
         "inaccurate.",
     )
     add = parser.add_argument_group("what to run (by default every case, and the overheads)")
-    add.add_argument("--groups", nargs="+", default=[], metavar="NAME", help="such as: narrow wide")
+    add.add_argument(
+        "--groups",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="narrow, wide, small, fp8, sparse-wide, sparse-narrow, prefill; or dense, sparse",
+    )
     add.add_argument(
         "--cases", nargs="+", default=[], metavar="WORDS", help='such as: "h 128, b 1" "page 16"'
     )
@@ -36,7 +42,9 @@ def _parser() -> argparse.ArgumentParser:
         "--shape",
         action="append",
         default=[],
-        help='a case of your own, such as "h 20, s_q 3, b 37, len ~5000, page 16"; repeatable',
+        help='a case of your own; repeatable. Dense: "h 20, s_q 3, b 37, len ~5000, page 16", with '
+        '", fp8" for an FP8 q and cache or ", fp8 cache" for a bf16 q. Sparse decode: "h 20, b 37, '
+        'top-k 128 + 512 extra, V4". Prefill: "h 20, s_q 999, s_kv 5000, top-k 512, d 512"',
     )
     add.add_argument("--sweep", choices=cases.SWEEPS, help="vary this in the cases chosen")
     add.add_argument(
@@ -53,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         "--peers",
         type=Path,
         metavar="DIR",
-        help="a folder with _flashmla_C*.so and _vllm_fa3_C*.so, such as an unzipped vllm wheel",
+        help="a folder with _flashmla*_C*.so and _vllm_fa3_C*.so, such as an unzipped vllm wheel",
     )
     add.add_argument("--plain", action="store_true", help="include plain PyTorch in every case")
     add = parser.add_argument_group("results")

@@ -1,6 +1,6 @@
-"""Dense MLA decode over a 16-bit cache: its shapes, its inputs, and each contender's call."""
+"""Dense MLA decode, in 16 and 8 bits: its shapes, its inputs, and each contender's call."""
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,16 +9,28 @@ import torch
 from torch import Tensor
 
 import flash_mla_rocm
-from flash_mla_rocm.device import hardware
 
-from .peers import FA3, FLASH_MLA, Peers
-from .workload import SCALE, Calls, Cost, Lengths, Rival, Unsupported, cold_layers, shuffled_pages
+from . import labels
+from .peers import FA3, FLASH_MLA, FLASH_MLA_FP8, OUR_BF16, Peers
+from .workload import (
+    D_V,
+    DTYPE,
+    FLASH_MLA_BATCH,
+    PLAIN_TOKENS,
+    SCALE,
+    Calls,
+    Cost,
+    D,
+    Lengths,
+    Rival,
+    Unsupported,
+    cold_layers,
+    require_hopper,
+    require_plannable,
+    shuffled_pages,
+)
 
-D, D_V = 576, 512
-DTYPE = torch.bfloat16
-_PLAIN_TOKENS = 2**18  # what plain PyTorch gathers at once, padding included: 300 MB
-# FlashMLA's planner keeps 20 bytes a request in 227 KiB of shared memory, and exits beyond that.
-_FLASH_MLA_BATCH = 11_000
+FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -28,45 +40,47 @@ class DenseCase:
     batch: int
     lengths: Lengths
     page_size: int = 64
+    variant: str = ""  # a key of _WORKLOADS
 
     @classmethod
     def parse(cls, text: str) -> "DenseCase":
-        """Reads a label, such as `h 16, s_q 1, b 8, len ~4096, page 16`, or `h=16,b=8,len=99`."""
-        given = {"s_q": "1", "page": "64"}
-        for item in text.split(","):
-            match = re.fullmatch(r"(h|s_q|b|len|page)[\s=]+(.+)", item.strip())
-            if not match:
-                raise ValueError(f"expected h, s_q, b, len or page and a value, got {item!r}")
-            given[match[1]] = match[2]
-        if missing := [key for key in ("h", "b", "len") if key not in given]:
-            raise ValueError(f"a shape needs h, b and len, but {text!r} has no {missing[0]}")
-        lengths = Lengths.parse(given.pop("len"))
-        for key, value in given.items():
-            if not value.isdecimal() or int(value) < 1:
-                raise ValueError(f"{key} must be a positive integer, got {value!r}")
-        return cls(int(given["h"]), int(given["s_q"]), int(given["b"]), lengths, int(given["page"]))
+        """Reads a label, such as `h 16, s_q 1, b 8, len ~4096, page 16, fp8`."""
+        keys = {"h": None, "s_q": "1", "b": None, "len": None, "page": "64"}
+        given, variant = labels.read(text, keys, [name for name in _WORKLOADS if name])
+        heads, s_q, batch, page_size = labels.counts(given, "h", "s_q", "b", "page")
+        return cls(heads, s_q, batch, Lengths.parse(given["len"]), page_size, variant)
 
     def __str__(self) -> str:
-        page = "" if self.page_size == 64 else f", page {self.page_size}"
-        return f"h {self.heads}, s_q {self.s_q}, b {self.batch}, len {self.lengths}{page}"
+        label = f"h {self.heads}, s_q {self.s_q}, b {self.batch}, len {self.lengths}"
+        label += "" if self.page_size == 64 else f", page {self.page_size}"
+        return label + (f", {self.variant}" if self.variant else "")
 
     def resized(self, batch: int, length: int) -> "DenseCase":
         return replace(self, batch=batch, lengths=replace(self.lengths, mean=length))
 
     def cost(self) -> Cost:
         lengths = self.lengths.draw(self.batch)
-        elements = sum(lengths) * D + self.batch * self.s_q * self.heads * (D + D_V)
+        kind = _WORKLOADS[self.variant]
+        row_bytes = D * kind.q_dtype.itemsize + D_V * DTYPE.itemsize  # of q and out
+        cache_bytes = sum(lengths) * D * kind.cache_dtype.itemsize
         visible = sum(max(n - hidden, 0) for n in lengths for hidden in range(self.s_q))
-        return Cost(elements * DTYPE.itemsize, 2 * visible * self.heads * (D + D_V), "bf16")
+        return Cost(
+            cache_bytes + self.batch * self.s_q * self.heads * row_bytes,
+            2 * visible * self.heads * (D + D_V),
+            "fp8" if kind.q_dtype == FP8 else "bf16",
+        )
 
     def build(self, device: torch.device, layers: int | None = None) -> "DenseWorkload":
-        return DenseWorkload(self, device, layers)
+        return _WORKLOADS[self.variant](self, device, layers)
 
 
 class DenseWorkload:
     """`q [b, s_q, h, 576]`, `caches [layers, pages, page_size, 1, 576]`, `table` and `lengths`."""
 
+    q_dtype = cache_dtype = DTYPE
+    flash_mla_batch = FLASH_MLA_BATCH
     error_bar = 2.5e-3
+    flash_mla_error_ratio: float | None = None
     agreement = 3e-2  # plain PyTorch rounds its scores to bf16, which can cost it 1e-2
 
     def __init__(self, case: DenseCase, device: torch.device, layers: int | None = None) -> None:
@@ -76,9 +90,10 @@ class DenseWorkload:
         self.host_lengths = case.lengths.draw(case.batch)
         self.lengths = torch.tensor(self.host_lengths, dtype=torch.int32, device=device)
         self.table, pages = shuffled_pages(self.lengths, case.page_size, generator)
-        layers = layers or cold_layers(sum(self.host_lengths) * D * DTYPE.itemsize)
-        self.q = normal((case.batch, case.s_q, case.heads, D))
-        self.caches = normal((layers, pages, case.page_size, 1, D))
+        layers = layers or cold_layers(sum(self.host_lengths) * D * self.cache_dtype.itemsize)
+        self.q = normal((case.batch, case.s_q, case.heads, D)).to(self.q_dtype)
+        self.caches = normal((layers, pages, case.page_size, 1, D)).to(self.cache_dtype)
+        self.unit_scale = torch.ones(1, dtype=torch.float32, device=device)
 
     # `library` is flash_mla_rocm or FlashMLA: the two have one interface.
 
@@ -93,18 +108,17 @@ class DenseWorkload:
     def planned(self, library: Any) -> tuple[Any, Any]:
         """A finished plan. FlashMLA only makes it during the first decode call."""
         if library is not flash_mla_rocm:
-            self._require_hopper()
+            require_hopper(self.q.device)
+            require_plannable(self.case.batch, self.flash_mla_batch)
             if self.case.page_size != 64:
                 raise Unsupported("needs pages of 64 tokens")
-            if self.case.batch > _FLASH_MLA_BATCH:
-                raise Unsupported(f"cannot plan more than {_FLASH_MLA_BATCH:,} requests")
         plan = self.plan(library)
         self.decode(library, plan, self.caches[0])
         return plan
 
-    def _require_hopper(self) -> None:
-        if self.q.is_cuda and hardware(self.q.device).arch != "sm90":
-            raise Unsupported("needs a Hopper GPU")
+    def ready(self, library: Any) -> Callable[[], object]:
+        """The first layer's call, planned, with all its results."""
+        return partial(self.decode, library, self.planned(library), self.caches[0])
 
     def _calls(self, library: Any) -> Calls:
         plan = self.planned(library)
@@ -128,7 +142,7 @@ class DenseWorkload:
 
     def _fa3(self, library: Any, splits: int) -> Calls:
         """Its q and k are the RoPE channels, and its qv and v the latent ones."""
-        self._require_hopper()
+        require_hopper(self.q.device)
         b, s_q, heads, _ = self.q.shape
         q_latent, q_rope = self.q.flatten(0, 1).split([D_V, D - D_V], dim=-1)
         common = {
@@ -165,7 +179,7 @@ class DenseWorkload:
         return [partial(attend, cache) for cache in self.caches]
 
     def plain(self) -> Calls:
-        step = max(_PLAIN_TOKENS // max(self.host_lengths), 1)
+        step = max(PLAIN_TOKENS // max(self.host_lengths), 1)
         chunks = [slice(first, first + step) for first in range(0, self.case.batch, step)]
 
         def attend(cache: Tensor) -> Tensor:
@@ -183,10 +197,66 @@ class DenseWorkload:
         """Gathers the requests' pages, padded to the longest, and attends to them in `dtype`."""
         _, s_q, heads, _ = self.q.shape
         pages = -(-max(self.host_lengths[requests]) // self.case.page_size)
-        keys = cache[self.table[requests, :pages]].flatten(1, 3).to(dtype)  # [b, tokens, 576]
+        words = cache.view(torch.int32)[self.table[requests, :pages]]  # whatever the encoding
+        keys = words.view(cache.dtype).flatten(1, 3).to(dtype)  # [b, tokens, 576]
         scores = self.q[requests].flatten(1, 2).to(dtype) @ keys.mT * SCALE
         last = self.lengths[requests, None] + torch.arange(-s_q, 0, device=keys.device)
         hidden = torch.arange(keys.shape[1], device=keys.device) > last[:, :, None, None]
         weights = scores.unflatten(1, (s_q, heads)).masked_fill_(hidden, -torch.inf).softmax(-1)
         out = (weights.flatten(1, 2) @ keys[..., :D_V]).unflatten(1, (s_q, heads))
         return out.masked_fill_(last[:, :, None, None] < 0, 0)  # rows with no key
+
+
+class Fp8Workload(DenseWorkload):
+    """q and the cache are e4m3. Rounding the probabilities to e4m3 too costs up to about 3e-2."""
+
+    q_dtype = cache_dtype = FP8
+    flash_mla_batch = 4095  # its FP8 kernel has the first release's planner
+    error_bar = 4e-2
+    flash_mla_error_ratio = 1.1
+    agreement = 1e-1
+
+    def plan(self, library: Any) -> tuple[Any, Any]:
+        return library.get_mla_metadata_dense_fp8(self.lengths, self.case.s_q * self.case.heads, 1)
+
+    def decode(self, library: Any, plan: tuple[Any, Any], cache: Tensor) -> tuple[Tensor, Tensor]:
+        return library.flash_mla_with_kvcache_fp8(
+            *(self.q, cache, self.table, self.lengths, D_V, *plan),
+            softmax_scale=SCALE,
+            causal=True,
+            descale_q=self.unit_scale,
+            descale_k=self.unit_scale,
+        )
+
+    def rivals(self, peers: Peers) -> list[Rival]:
+        library = peers.libraries.get(FLASH_MLA_FP8)
+        return [Rival(FLASH_MLA, "", partial(self._calls, library))] if library else []
+
+
+class Fp8CacheWorkload(DenseWorkload):
+    """A bf16 q over an e4m3 cache. No peer has that, so it races our call on the values in bf16."""
+
+    cache_dtype = FP8
+
+    def decode(self, library: Any, plan: tuple[Any, Any], cache: Tensor) -> tuple[Tensor, Tensor]:
+        return library.flash_mla_with_kvcache_quantization(
+            *(self.q, cache, self.table, self.lengths, D_V, *plan),
+            softmax_scale=SCALE,
+            causal=True,
+            k_scale=self.unit_scale,
+            kv_cache_dtype="fp8_e4m3",
+        )
+
+    def rivals(self, peers: Peers) -> list[Rival]:
+        return [Rival(OUR_BF16, "", self._widened)]
+
+    def _widened(self) -> Calls:
+        plan = self.plan(flash_mla_rocm)
+
+        def attend(cache: Tensor) -> Tensor:
+            return DenseWorkload.decode(self, flash_mla_rocm, plan, cache)[0]
+
+        return [partial(attend, cache) for cache in self.caches.to(DTYPE)]
+
+
+_WORKLOADS = {"": DenseWorkload, "fp8": Fp8Workload, "fp8 cache": Fp8CacheWorkload}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import timing
-from .peers import PLAIN, Peers
+from .peers import FLASH_MLA, PLAIN, Peers
 from .results import OURS, CaseResult, Ceilings
 from .workload import Calls, Case, Rival, Unsupported, Workload
 
@@ -110,6 +110,9 @@ def judge(work: Workload, outputs: Mapping[str, Tensor], result: CaseResult) -> 
         return believed - {OURS}
     for name in differing:
         result.left_out[name] = f"disagrees with us and another peer by {apart[name]:.1e}"
-    if result.errors[OURS] > work.error_bar:
-        result.fault = f"error {result.errors[OURS]:.2e} is over the bar of {work.error_bar:.1e}"
+    bar = work.error_bar
+    if work.flash_mla_error_ratio and FLASH_MLA in result.errors:
+        bar = work.flash_mla_error_ratio * result.errors[FLASH_MLA]
+    if result.errors[OURS] > bar:
+        result.fault = f"error {result.errors[OURS]:.2e} is over the bar of {bar:.2e}"
     return believed - {*differing}

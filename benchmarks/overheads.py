@@ -11,11 +11,12 @@ from torch import Tensor
 
 import flash_mla_rocm
 
-from . import timing
-from .dense import DenseCase, DenseWorkload
+from . import cases, timing
+from .dense import DenseWorkload
 from .measure import surviving
 from .peers import FLASH_MLA, Peers
 from .results import OURS, Overhead
+from .sparse import SparseWorkload
 
 PLANNED_BATCHES = (128, 8192)
 SCRATCH_SHAPES = (
@@ -23,6 +24,9 @@ SCRATCH_SHAPES = (
     "h 128, b 128, len ~4096",
     "h 128, s_q 16, b 1, len 8192",
     "h 128, b 4096, len 64",
+    # 32,768 query tokens, as SGLang and then vLLM arrange them.
+    "h 64, s_q 1, b 32768, top-k 128, len 64",
+    "h 64, s_q 32768, b 1, top-k 2048",
 )
 _PLANS_IN_A_GRAPH = 16
 # A launch queue holds about 1,000 kernels, and a full one makes the host wait for the GPU.
@@ -38,7 +42,7 @@ def measure(device: torch.device, peers: Peers) -> Iterator[Overhead]:
     def run(what: str, unit: str, shape: str, method: Callable[..., None]) -> Overhead:
         result = Overhead(what, unit)
         with surviving(OURS, result.left_out):
-            method(DenseCase.parse(shape).build(device, layers=1), libraries, result)
+            method(cases.parse(shape).build(device, layers=1), libraries, result)
         return result
 
     for batch in PLANNED_BATCHES:
@@ -73,12 +77,12 @@ def _planning(work: DenseWorkload, libraries: dict[str, Any], result: Overhead) 
 
 
 def _ready_calls(
-    work: DenseWorkload, libraries: dict[str, Any], result: Overhead
+    work: DenseWorkload | SparseWorkload, libraries: dict[str, Any], result: Overhead
 ) -> dict[str, Callable[[], object]]:
     calls: dict[str, Callable[[], object]] = {}
     for name, library in libraries.items():
         with surviving(name, result.left_out):
-            calls[name] = partial(work.decode, library, work.planned(library), work.caches[0])
+            calls[name] = work.ready(library)
     return calls
 
 
@@ -97,7 +101,9 @@ def _host_time(work: DenseWorkload, libraries: dict[str, Any], result: Overhead)
         result.values[name] = statistics.median(bursts) / _CALLS_IN_A_BURST * 1e6
 
 
-def _scratch(work: DenseWorkload, libraries: dict[str, Any], result: Overhead) -> None:
+def _scratch(
+    work: DenseWorkload | SparseWorkload, libraries: dict[str, Any], result: Overhead
+) -> None:
     """The peak during a call, less what is left after it: the inputs and the results."""
     for name, call in _ready_calls(work, libraries, result).items():
         torch.cuda.reset_peak_memory_stats()

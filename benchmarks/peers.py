@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 FLASH_MLA = "FlashMLA"
+FLASH_MLA_FP8 = "FlashMLA FP8"  # a library of its own, whose times count as FlashMLA's
 FA3 = "FA3"
 PLAIN = "PyTorch"
+OUR_BF16 = "our bf16"  # no peer: a case that races it stays out of every mean
 
 
 class FlashMlaOps:
@@ -22,6 +24,7 @@ class FlashMlaOps:
 
     def __init__(self, ops: Any) -> None:
         self._dense_decode = ops.dense_decode_fwd.default
+        self._ops = ops  # older builds lack the sparse operators
 
     def get_mla_metadata(self, *_: object) -> tuple[SimpleNamespace, None]:
         return SimpleNamespace(plan=None, num_splits=None), None
@@ -30,20 +33,65 @@ class FlashMlaOps:
         self,
         q: Tensor,
         cache: Tensor,
-        table: Tensor,
-        lengths: Tensor,
+        table: Tensor | None,
+        lengths: Tensor | None,
         d_v: int,
         held: SimpleNamespace,
         _: None,
         *,
         softmax_scale: float,
         causal: bool,
+        is_fp8_kvcache: bool = False,
+        indices: Tensor | None = None,
+        extra_k_cache: Tensor | None = None,
+        extra_indices_in_kvcache: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        # Given no plan, the operator makes one. Its last argument is an optional output.
-        out, lse, held.plan, held.num_splits = self._dense_decode(
-            q, cache, d_v, lengths, table, softmax_scale, causal, held.plan, held.num_splits, None
-        )
+        # Given no plan, an operator makes one.
+        plan = held.plan, held.num_splits
+        if indices is None:
+            # The last argument is an optional output.
+            results = self._dense_decode(
+                q, cache, d_v, lengths, table, softmax_scale, causal, *plan, None
+            )
+        else:
+            assert is_fp8_kvcache and not causal
+            # No topk_length, no sink; and no extra_topk_length.
+            main = cache, indices, None, None
+            extra = extra_k_cache, extra_indices_in_kvcache, None
+            results = self._ops.sparse_decode_fwd(q, *main, *plan, *extra, d_v, softmax_scale, None)
+        out, lse, held.plan, held.num_splits = results
         return out, lse
+
+    def flash_mla_sparse_fwd(
+        self, q: Tensor, cache: Tensor, indices: Tensor, sm_scale: float, d_v: int
+    ) -> list[Tensor]:
+        # No sink, no topk_length and no output.
+        return self._ops.sparse_prefill_fwd(q, cache, indices, sm_scale, d_v, None, None, None)
+
+
+class FlashMlaFp8Ops:
+    """vLLM's two calls for dense FP8 decode, on their bare operators."""
+
+    def __init__(self, ops: Any) -> None:
+        self.get_mla_metadata_dense_fp8 = ops.get_mla_decoding_metadata_dense_fp8.default
+        self._decode = ops.fwd_kvcache_mla_fp8.default
+
+    def flash_mla_with_kvcache_fp8(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+        d_v: int,
+        *plan: Tensor,
+        softmax_scale: float,
+        causal: bool,
+        descale_q: Tensor,
+        descale_k: Tensor,
+    ) -> list[Tensor]:
+        return self._decode(
+            q, cache, d_v, lengths, table, softmax_scale, causal, *plan, descale_q, descale_k
+        )
 
 
 class Fa3Ops:
@@ -112,7 +160,7 @@ def _with_defaults(op: Any, **defaults: object) -> Callable[..., Any]:
 
 @dataclass
 class Peers:
-    """`libraries[FLASH_MLA]` and `libraries[FA3]` offer the calls of those projects' packages."""
+    """Each of `libraries` offers the Python calls of the project that it is named for."""
 
     libraries: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)  # where each came from, or why not
@@ -121,6 +169,7 @@ class Peers:
 # Each peer's package, the operator library that vLLM makes of it, and the adapter between them.
 _SOURCES = {
     FLASH_MLA: ("flash_mla", "_flashmla_C", FlashMlaOps),
+    FLASH_MLA_FP8: (None, "_flashmla_extension_C", FlashMlaFp8Ops),
     FA3: ("flash_attn_interface", "_vllm_fa3_C", Fa3Ops),
 }
 
@@ -163,7 +212,7 @@ def _candidates(name: str, folder: Path | str | None) -> Iterator[tuple[str, Cal
 
     for path in _libraries(folder, stem) if folder else []:
         yield path.name, partial(load, path)
-    if importlib.util.find_spec(package):
+    if package and importlib.util.find_spec(package):
         yield f"package {package}", partial(importlib.import_module, package)
     vllm = importlib.util.find_spec("vllm")  # importing it would take many seconds
     for root in (vllm and vllm.submodule_search_locations) or []:

@@ -6,10 +6,16 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .peers import FA3, FLASH_MLA, PLAIN
+from .peers import FA3, FLASH_MLA, OUR_BF16, PLAIN
 from .results import OURS, CaseResult, Run, mean_lead
 
-_COLOURS = {OURS: "#0072b2", FLASH_MLA: "#e69f00", FA3: "#009e73", PLAIN: "#999999"}
+_COLOURS = {
+    OURS: "#0072b2",
+    FLASH_MLA: "#e69f00",
+    FA3: "#009e73",
+    PLAIN: "#999999",
+    OUR_BF16: "#56b4e9",
+}
 _NAMES = {OURS: "flash_mla_rocm", FA3: "FlashAttention-3"}
 
 
@@ -20,20 +26,22 @@ def draw(run: Run) -> Figure:
     inches = [3.0 if run.sweep else 0.6 + 0.45 * len(results) for results in groups.values()]
     figure = Figure(figsize=(9, sum(inches) + 1.2), layout="constrained")
     panels = figure.subplots(len(groups), squeeze=False, height_ratios=inches)[:, 0]
-    names = [OURS, *run.peer_names()]
+    legend = {}
     for panel, (group, results) in zip(panels, groups.items(), strict=True):
+        names = [OURS, *dict.fromkeys(name for result in results for name in result.peer_us)]
         if run.sweep:
             _lines(panel, results, names, run.sweep)
         else:
             _bars(panel, results, names)
+        legend.update({line.get_label(): line for line in panel.get_legend_handles_labels()[0]})
         lead = mean_lead(results)
         panel.set_title(f"{group}: lead {lead:.2f}x" if lead else group, loc="left")
         panel.spines[["top", "right"]].set_visible(False)
     if not run.sweep:
         panels[-1].set_xlabel("speed as a share of the floor's, % (longer is faster)")
     figure.suptitle(run.device)
-    entries = panels[0].get_legend_handles_labels()
-    figure.legend(*entries, loc="outside lower center", ncols=len(names) + 1, frameon=False)
+    entries = list(legend.values())
+    figure.legend(handles=entries, loc="outside lower center", ncols=len(legend), frameon=False)
     return figure
 
 

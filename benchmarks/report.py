@@ -41,23 +41,28 @@ def _cases(run: Run) -> str:
     if not run.cases:
         return ""
     peers = run.peer_names()
-    rows = [["", "us", "GB/s", "TFLOPS", "of floor", "error", *peers, "lead"]]
+    errors = {OURS: "error"}
+    if any(FLASH_MLA in result.errors for result in run.cases):
+        errors[FLASH_MLA] = f"{FLASH_MLA}'s"
+    rows = [["", "us", "GB/s", "TFLOPS", "of floor", *errors.values(), *peers, "lead"]]
 
     def summary(name: str, results: list[CaseResult]) -> list[str]:
         return [name, *[""] * (len(rows[0]) - 2), _cell(mean_lead(results), "{:.2f}x")]
 
     for group, results in run.groups().items():
-        rows += [summary(group, results), *(_case_row(result, peers) for result in results)]
+        rows.append(summary(group, results))
+        rows += [_case_row(result, list(errors), peers) for result in results]
     if len(run.groups()) > 1:
-        rows.append(summary(f"all {len(run.cases)} cases", run.cases))
+        rows.append(summary(f"all {sum(r.counted for r in run.cases)} cases", run.cases))
+    aside = "" if all(r.counted for r in run.cases) else "\n(): over our own bf16; in no mean."
     return (
         f"{_table(rows)}\n"
         "lead: the fastest peer's time / ours; for a group, the geometric mean. "
-        "error: relative L2 against float64."
+        f"error: relative L2 against float64.{aside}"
     )
 
 
-def _case_row(result: CaseResult, peers: list[str]) -> list[str]:
+def _case_row(result: CaseResult, errors: list[str], peers: list[str]) -> list[str]:
     ours = ["FAILED", "-", "-", "-"]
     if us := result.us:
         ours = [
@@ -69,9 +74,9 @@ def _case_row(result: CaseResult, peers: list[str]) -> list[str]:
     return [
         f"  {result.case}",
         *ours,
-        _cell(result.errors.get(OURS), "{:.1e}"),
+        *(_cell(result.errors.get(name), "{:.1e}") for name in errors),
         *(_cell(result.peer_us.get(name)) for name in peers),
-        _cell(result.lead, "{:.2f}x"),
+        _cell(result.lead, "{:.2f}x" if result.counted else "({:.2f}x)"),
     ]
 
 

@@ -5,6 +5,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from .peers import OUR_BF16
 from .workload import Cost
 
 OURS = "ours"
@@ -35,6 +36,11 @@ class CaseResult:
     errors: dict[str, float] = field(default_factory=dict)  # relative L2 against float64
     left_out: dict[str, str] = field(default_factory=dict)  # why each missing peer is missing
     fault: str | None = None  # what is wrong on our side
+
+    @property
+    def counted(self) -> bool:
+        """Whether it belongs in a mean lead: a race against ourselves does not."""
+        return OUR_BF16 not in self.peer_us and OUR_BF16 not in self.left_out
 
     @property
     def lead(self) -> float | None:
@@ -78,6 +84,7 @@ class Run:
 
 def mean_lead(results: list[CaseResult]) -> float | None:
     """The geometric mean; None unless every case has a lead, since the rest could flatter us."""
+    results = [result for result in results if result.counted]
     leads = [result.lead for result in results if result.lead]
     return statistics.geometric_mean(leads) if leads and len(leads) == len(results) else None
 

@@ -9,11 +9,18 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from flash_mla_rocm.device import hardware
+
 from .peers import Peers
 
+D, D_V = 576, 512
+DTYPE = torch.bfloat16
 SCALE = 192**-0.5
 SHORTEST_DRAW = 8
 COLD_BYTES = 400_000_000  # the layers' caches together: several times any L2
+PLAIN_TOKENS = 2**18  # what plain PyTorch gathers at once, padding included: 300 MB
+# FlashMLA's planner keeps 20 bytes a request in 227 KiB of shared memory, and exits beyond that.
+FLASH_MLA_BATCH = 11_000
 
 # One call for each layer, already planned. Each returns its output, request by request on axis 0.
 Calls = Sequence[Callable[[], Tensor]]
@@ -21,6 +28,16 @@ Calls = Sequence[Callable[[], Tensor]]
 
 class Unsupported(Exception):
     """A peer cannot run a case. Raised before calling it, since some exit the process instead."""
+
+
+def require_hopper(device: torch.device) -> None:
+    if device.type == "cuda" and hardware(device).arch != "sm90":
+        raise Unsupported("needs a Hopper GPU")
+
+
+def require_plannable(batch: int, most: int) -> None:
+    if batch > most:
+        raise Unsupported(f"cannot plan more than {most:,} requests")
 
 
 class Rival(NamedTuple):
@@ -76,6 +93,7 @@ class Workload(Protocol):
     """The inputs of a case on a device, shared by all contenders."""
 
     error_bar: float  # the relative L2 error against float64 that we must stay within
+    flash_mla_error_ratio: float | None  # if set and FlashMLA runs, the bar is this x its error
     agreement: float  # outputs further apart than this, in relative L2, are different answers
 
     def ours(self) -> Calls: ...

@@ -5,29 +5,42 @@ import torch
 
 from benchmarks import cases, peers
 from benchmarks.dense import DenseCase
+from benchmarks.gathered import random_positions
 from benchmarks.measure import distance, relative_error
+from benchmarks.pools import PackedPool
 from benchmarks.results import Ceilings
 from benchmarks.workload import SCALE, Lengths, Unsupported, cold_layers
+from flash_mla_rocm.formats import PACKED
 
 CPU = torch.device("cpu")
-H100 = Ceilings(3176, {"bf16": 755})
+H100 = Ceilings(3176, {"bf16": 755, "fp8": 1457})
 # Microseconds, in the table's order, worked out apart from this package.
 H100_FLOORS = {
     "dense narrow": [206.7, 187.8, 187.8, 187.8],
     "dense wide": [197.6, 379.1, 802.7, 208.1, 106.4, 197.6],
     "dense small": [52.6, 48.7, 16.6, 1.5, 11.9, 47.6, 3.1, 17.2],
+    "dense fp8": [101.4, 416.1, 94.2, 6.0, 96.5],
+    "sparse wide": [193.4, 48.3, 29.9, 0.8, 51.2],
+    "sparse narrow": [27.8, 6.9, 8.2],
+    "prefill": [3094.2, 3094.2, 364.0, 386.8],
 }
 SMALL_SHAPES = [
     "h 4, s_q 3, b 5, len ~90",
     "h 3, b 4, len skew 9, page 1",
     "h 2, s_q 4, b 2, len 2",
+    "h 4, s_q 2, b 3, len ~90, fp8",
+    "h 4, s_q 2, b 3, len ~90, fp8 cache",
+    "h 3, s_q 2, b 4, top-k 20, len 150",
+    "h 3, s_q 2, b 4, top-k 20 + 90 extra, len 70, V4",
+    "h 3, s_q 5, s_kv 90, top-k 20",
+    "h 3, s_q 5, s_kv 90, top-k 20, d 512",
 ]
 
 
 @pytest.mark.parametrize("group", H100_FLOORS)
 def test_floors_pin_the_shapes_and_the_drawn_lengths(group):
     floors = [H100.floor_us(case.cost()) for case in cases.GROUPS[group]]
-    assert floors == pytest.approx(H100_FLOORS[group], abs=0.07)
+    assert floors == pytest.approx(H100_FLOORS[group], abs=0.07, rel=1e-3)
 
 
 def test_lengths():
@@ -47,8 +60,62 @@ def test_labels_are_shapes():
 
 def test_filters_match_whole_words():
     assert len(cases.select(["narrow", "dense wide"])) == 10
-    assert len(cases.select(patterns=["b 1"])) == 4
+    assert len(cases.select(patterns=["b 1"])) == 6
     assert len(cases.select(["small"], ["h 128, b 1", "skew"])) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "groups"),
+    [
+        ("wide", {"dense wide"}),
+        ("fp8", {"dense fp8"}),
+        ("sparse-narrow", {"sparse narrow"}),
+        ("sparse", {"sparse wide", "sparse narrow"}),
+        ("prefill", {"prefill"}),
+    ],
+)
+def test_short_group_names(name, groups):
+    assert {group for group, _ in cases.select([name])} == groups
+
+
+def test_every_case_can_be_swept():
+    for _, case in cases.select():
+        for axis, values in cases.SWEEPS.items():
+            groups, rows = zip(*cases.sweep(axis, [case]), strict=True)
+            assert len(set(rows)) == len(values) and f"by {axis}" in groups[0]
+
+
+def test_positions_repeat_only_if_they_must():
+    generator = torch.Generator().manual_seed(0)
+    rows = random_positions(3, 50, 50, generator).tolist()
+    assert all(row != sorted(row) == list(range(50)) for row in rows) and rows[0] != rows[1]
+    assert sorted(random_positions(1, 4, 2, generator)[0].tolist()) == [0, 0, 1, 1]
+
+
+def test_requests_pick_from_pages_of_their_own():
+    work = cases.parse("h 1, s_q 2, b 4, top-k 100, len 128").build(CPU, layers=1)
+    ((_, slots),) = work.layers[0]
+    pages = [page for request in slots for page in (request // 64).unique().tolist()]
+    assert pages != sorted(pages) == list(range(8))
+
+
+@pytest.mark.parametrize("name", ["v32", "v4"])
+def test_packed_pools_have_the_published_bytes(name):
+    pool = PackedPool(2, PACKED[name], torch.Generator().manual_seed(0))
+    page = pool.cache[1].flatten()
+    if name == "v32":
+        assert pool.cache.stride()[:2] == (64 * 656, 656)
+        body, scales, rope = page[5 * 656 : 6 * 656].split([512, 16, 128])
+        scales = scales.view(torch.float32).repeat_interleave(128)
+    else:
+        assert pool.cache.stride()[:2] == (65 * 576, 584)
+        body, rope = page[5 * 576 : 6 * 576].split([448, 128])
+        scales = 2.0 ** (page[64 * 576 + 5 * 8 :][:7].double() - 127).repeat_interleave(64)
+    token = torch.cat([body.view(torch.float8_e4m3fn).double() * scales, rope.view(torch.bfloat16)])
+    assert pool.tokens(torch.tensor([69]), torch.float64)[0].equal(token)
+    tokens = pool.tokens(torch.arange(128), torch.float64)
+    assert tokens.bfloat16().double().equal(tokens)
+    assert float(tokens.std()) == pytest.approx(1, abs=0.02)
 
 
 def test_a_sweep_changes_one_axis():
@@ -95,6 +162,18 @@ SCHEMAS = {
         int window_size_right, float softcap, bool is_rotary_interleaved,
         Tensor? scheduler_metadata, int num_splits, bool? pack_gqa, int sm_margin, Tensor? s_aux,
         int cp_world_size, int cp_rank, Tensor? cp_tot_seqused_k) -> Tensor[]""",
+    "sparse_decode_fwd": """(Tensor q, Tensor kv, Tensor indices, Tensor? topk_length,
+        Tensor? attn_sink, Tensor(a)? tile_scheduler_metadata, Tensor(b)? num_splits,
+        Tensor? extra_kv, Tensor? extra_indices, Tensor? extra_topk_length, int d_v, float sm_scale,
+        Tensor(c!)? out_=None, bool enable_batch_invariant=False)
+        -> (Tensor(c!), Tensor, Tensor(a)?, Tensor(b)?)""",
+    "sparse_prefill_fwd": """(Tensor q, Tensor kv, Tensor indices, float sm_scale, int d_v,
+        Tensor? attn_sink, Tensor? topk_length, Tensor(a!)? out_) -> Tensor[]""",
+    "fwd_kvcache_mla_fp8": """(Tensor q, Tensor kcache, int head_size_v, Tensor seqlens_k,
+        Tensor block_table, float softmax_scale, bool is_causal, Tensor tile_scheduler_metadata,
+        Tensor num_splits, Tensor? descale_q, Tensor? descale_k) -> Tensor[]""",
+    "get_mla_decoding_metadata_dense_fp8": """(Tensor seqlens_k, int num_heads_per_head_k,
+        int num_heads_k) -> Tensor[]""",
 }
 
 
@@ -106,25 +185,31 @@ def played():
         "dense_decode_fwd": lambda q: (q[..., :512], q[..., 0], torch.ones(2, 8), torch.ones(3)),
         "get_scheduler_metadata": lambda _: torch.ones(7),
         "fwd": lambda q: [q.new_zeros(*q.shape[:2], 512), q[..., 0]],
+        "sparse_prefill_fwd": lambda q: [q[..., :512], q[..., 0], q[..., 0]],
+        "fwd_kvcache_mla_fp8": lambda q: [q[..., :512].bfloat16(), q[..., 0]],
+        "get_mla_decoding_metadata_dense_fp8": lambda _: [torch.ones(2, 8), torch.ones(3)],
     }
+    results["sparse_decode_fwd"] = results["dense_decode_fwd"]
     library = torch.library.Library("played_peers", "FRAGMENT")
     ops = torch.ops.played_peers
     for name, schema in SCHEMAS.items():
 
         def record(*values, name=name):
             names = [argument.name for argument in getattr(ops, name).default._schema.arguments]
-            records[name].append(dict(zip(names, values, strict=True)))
+            records[name].append(dict(zip(names, values, strict=False)))
             return results[name](values[0])
 
         library.define(name + " ".join(schema.split()))
         library.impl(name, record, "CPU")
     found = {peers.FLASH_MLA: peers.FlashMlaOps(ops), peers.FA3: peers.Fa3Ops(ops)}
+    found[peers.FLASH_MLA_FP8] = peers.FlashMlaFp8Ops(ops)
     yield peers.Peers(found), records
     library._destroy()
 
 
 def same_view(one, other):
-    return (one.data_ptr(), one.shape) == (other.data_ptr(), other.shape) and one.equal(other)
+    places = [(each.data_ptr(), each.shape, each.stride()) for each in (one, other)]
+    return places[0] == places[1] and one.dtype == other.dtype
 
 
 def test_flash_mla_plans_once_and_outside_the_timed_calls(played):
@@ -140,14 +225,71 @@ def test_flash_mla_plans_once_and_outside_the_timed_calls(played):
     assert same_view(timed["block_table"], work.table)
 
 
-@pytest.mark.parametrize("shape", ["h 1, b 2, len 9, page 16", "h 1, b 16384, len 1"])
-def test_flash_mla_is_not_called_where_it_would_exit(played, shape):
+def test_flash_mla_fp8_gets_its_own_plan_and_both_scales(played):
     found, records = played
-    work = cases.parse("h 1, b 1, len 1").build(CPU, layers=1)
+    work = cases.parse("h 4, s_q 3, b 2, len ~90, fp8").build(CPU, layers=2)
+    (rival,) = work.rivals(found)
+    assert rival.name == peers.FLASH_MLA and rival.prepare()[1]().shape == (2, 3, 4, 512)
+    (plan,) = records["get_mla_decoding_metadata_dense_fp8"]
+    call = records["fwd_kvcache_mla_fp8"][-1]
+    assert (plan["num_heads_per_head_k"], plan["num_heads_k"]) == (12, 1)
+    assert (call["tile_scheduler_metadata"].shape, call["num_splits"].shape) == ((2, 8), (3,))
+    assert (call["head_size_v"], call["softmax_scale"], call["is_causal"]) == (512, SCALE, True)
+    assert call["q"].dtype == call["kcache"].dtype == torch.float8_e4m3fn
+    assert same_view(call["q"], work.q) and same_view(call["kcache"], work.caches[1])
+    assert same_view(call["seqlens_k"], work.lengths) and same_view(call["block_table"], work.table)
+    assert call["descale_q"].tolist() == call["descale_k"].tolist() == [1]
+
+
+def test_flash_mla_sparse_decode_gets_padded_heads_and_both_caches(played):
+    found, records = played
+    work = cases.parse("h 4, s_q 3, b 2, top-k 64 + 128 extra, len 128, V4").build(CPU, layers=2)
+    assert work.rivals(found)[0].prepare()[1]().equal(work.q)
+    planning, call = records["sparse_decode_fwd"]
+    assert planning["tile_scheduler_metadata"] is planning["num_splits"] is None
+    assert (call["tile_scheduler_metadata"].shape, call["num_splits"].shape) == ((2, 8), (3,))
+    assert call["topk_length"] is call["attn_sink"] is call["extra_topk_length"] is None
+    assert (call["q"].shape, call["d_v"], call["sm_scale"]) == ((2, 3, 64, 512), 512, SCALE)
+    for prefix, (pool, slots) in zip(("", "extra_"), work.layers[1], strict=True):
+        assert same_view(call[f"{prefix}kv"], pool.cache)
+        assert same_view(call[f"{prefix}indices"], slots) and slots.dtype == torch.int32
+    assert (call["indices"].shape, call["extra_indices"].shape) == ((2, 3, 64), (2, 3, 128))
+
+
+@pytest.mark.parametrize(("heads", "tried"), [(16, [64, 16]), (20, [64, 32]), (65, [128])])
+def test_flash_mla_prefill_is_tried_with_each_kernel_that_fits(played, heads, tried):
+    found, records = played
+    work = cases.parse(f"h {heads}, s_q 3, s_kv 200, top-k 128").build(CPU)
+    assert all(rival.prepare()[1]().equal(work.q[..., :512]) for rival in work.rivals(found))
+    calls = records["sparse_prefill_fwd"]
+    assert [call["q"].shape for call in calls] == [(3, count, 576) for count in tried]
+    call = calls[0]
+    assert (call["kv"].shape, call["indices"].shape) == ((200, 1, 576), (3, 1, 128))
+    assert (call["indices"].dtype, call["d_v"], call["sm_scale"]) == (torch.int32, 512, SCALE)
+    assert call["attn_sink"] is call["topk_length"] is call["out_"] is None
+
+
+@pytest.mark.parametrize(
+    ("built", "shape"),
+    [
+        ("h 1, b 1, len 1", "h 1, b 2, len 9, page 16"),
+        ("h 1, b 1, len 1", "h 1, b 16384, len 1"),
+        ("h 1, b 1, len 1, fp8", "h 1, b 4096, len 1, fp8"),
+        ("h 1, b 1, top-k 1, len 1", "h 1, b 32768, top-k 64"),
+        ("h 1, b 1, top-k 1, len 1", "h 129, b 1, top-k 64"),
+        ("h 1, b 1, top-k 1, len 1", "h 1, b 1, top-k 100"),
+        ("h 1, b 1, top-k 1, len 1", "h 1, b 1, top-k 64 + 64 extra"),
+        ("h 1, b 1, top-k 1, len 1", "h 128, s_q 32768, b 1, top-k 64"),
+        ("h 1, s_q 1, s_kv 1, top-k 1", "h 1, s_q 1, s_kv 1, top-k 64"),
+    ],
+)
+def test_flash_mla_is_not_called_where_it_would_exit(played, built, shape):
+    found, records = played
+    work = cases.parse(built).build(CPU, layers=1)
     work.case = cases.parse(shape)
     with pytest.raises(Unsupported):
         work.rivals(found)[0].prepare()
-    assert not records["dense_decode_fwd"]
+    assert not any(records.values())
 
 
 @pytest.mark.parametrize(("index", "splits"), [(1, 0), (2, 32)])

@@ -16,6 +16,7 @@ from benchmarks.workload import Rival
 CPU = torch.device("cpu")
 SHAPE = "h 4, s_q 2, b 5, len ~70"
 TIMES = {OURS: 10.0, "PyTorch": 80.0, "FlashMLA": 15.0, "FA3 slow": 14.0, "FA3 fast": 12.0}
+TIMES[peers.OUR_BF16] = 17.0
 
 
 @pytest.fixture
@@ -32,10 +33,11 @@ def run_on_cpu(monkeypatch, tmp_path):
 
     monkeypatch.setattr(timing, "capture", capture)
     monkeypatch.setattr(timing, "time_captured", time_captured)
-    monkeypatch.setattr(ceilings, "measure", lambda *_: Ceilings(100, {"bf16": 10}))
+    monkeypatch.setattr(ceilings, "measure", lambda *_: Ceilings(100, {"bf16": 10, "fp8": 20}))
     monkeypatch.setattr(peers, "find", lambda _: peers.Peers())
     monkeypatch.setattr(cli, "_gpu", lambda: CPU)
-    monkeypatch.setattr("benchmarks.dense.cold_layers", lambda _: 2)
+    for module in ("dense", "sparse"):
+        monkeypatch.setattr(f"benchmarks.{module}.cold_layers", lambda _: 2)
 
     def run(*arguments):
         status = cli.main(["--shape", SHAPE, "--json", str(tmp_path / "run.json"), *arguments])
@@ -54,6 +56,15 @@ def test_plain_pytorch_is_the_peer_where_there_is_no_other(run_on_cpu, capsys):
     assert 1e-3 < result.errors[OURS] < 2.5e-3
     printed = capsys.readouterr()
     assert "[1/1]" in printed.err and "8.00x" in printed.out
+
+
+def test_every_kind_of_shape_runs(run_on_cpu, tmp_path):
+    shapes = [f"{SHAPE}, fp8", f"{SHAPE}, fp8 cache", "h 4, b 2, top-k 9 + 5, len 70, V4"]
+    shapes.append("prefill: h 4, s_q 3, s_kv 50, top-k 9")
+    status, _ = run_on_cpu(*(f"--shape={shape}" for shape in shapes))
+    ran = results.load(tmp_path / "run.json").cases
+    assert (status, [result.lead for result in ran]) == (0, [8, 8, 1.7, 8, 8])
+    assert results.mean_lead(ran) == pytest.approx(8)
 
 
 def test_a_failing_peer_is_left_out_and_the_best_setting_counts(run_on_cpu, monkeypatch, capsys):
@@ -92,6 +103,16 @@ def test_an_error_over_the_bar_is_a_fault():
     result = CaseResult("group", SHAPE, 5, 70, 1, 1, 1.0)
     assert judge(work, {OURS: work.ours()[0]().float() * 1.004}, result) == {OURS}
     assert "over the bar" in result.fault
+
+
+@pytest.mark.parametrize(("error", "over"), [(1.05e-2, False), (1.15e-2, True)])
+def test_with_an_fp8_q_the_bar_follows_flash_mla(error, over):
+    work = cases.parse("h 4, b 2, len ~70, fp8").build(CPU, layers=1)
+    _, exact = work.exact()
+    result = CaseResult("group", SHAPE, 2, 70, 1, 1, 1.0)
+    outputs = {OURS: exact * (1 + error), "FlashMLA": exact * 1.01}
+    assert judge(work, outputs, result) == outputs.keys()
+    assert bool(result.fault) == over
 
 
 def test_times_are_medians_for_one_call_from_bursts_in_turn(monkeypatch):
@@ -145,6 +166,16 @@ def test_report():
     assert "planning (us) 4.0 40.0 0.10" in lines
 
 
+def test_errors_stand_side_by_side_and_our_own_bf16_is_in_no_mean():
+    run = saved_run()
+    run.cases[0].errors = {OURS: 2e-3, "FlashMLA": 9e-3}
+    run.cases[1].peer_us = {peers.OUR_BF16: 340.0}
+    lines = [" ".join(line.split()) for line in report.render(run).splitlines()]
+    assert "h 16, b 1 100.0 2000 30 50% 2.0e-03 9.0e-03 400.0 500.0 - 4.00x" in lines
+    assert "h 16, b 2 200.0 1000 15 25% - - - - 340.0 (1.70x)" in lines
+    assert "dense 4.00x" in lines
+
+
 def test_a_group_with_a_failed_case_has_no_lead():
     run = saved_run()
     run.cases[1].us = None
@@ -165,7 +196,7 @@ def test_a_saved_run_is_reported_and_plotted(tmp_path, capsys, sweep):
 
 @pytest.mark.parametrize(
     ("arguments", "count"),
-    [([], 18), (["--groups", "wide", "--shape", SHAPE], 7), (["--sweep", "batch"], 18)],
+    [([], 35), (["--groups", "wide", "--shape", SHAPE], 7), (["--sweep", "batch"], 18)],
 )
 def test_list(capsys, arguments, count):
     assert cli.main(["--list", *arguments]) == 0
@@ -182,6 +213,10 @@ def test_list(capsys, arguments, count):
         (["--shape", "h 0, b 1, len 5"], "h must be a positive integer"),
         (["--shape", "h 1, b 1, len long"], "len must look like"),
         (["--shape", "heads 1"], "expected h, s_q, b, len or page"),
+        (["--shape", "h 1, b 1, len 5, fp8, fp8 cache"], "cannot be both"),
+        (["--shape", "sparse: h 1, b 1"], "has no top-k"),
+        (["--shape", "h 1, b 1, top-k 0"], "top-k must look like"),
+        (["--shape", "h 1, s_q 1, s_kv 9, top-k 4, d 64"], "d must be 576 or 512"),
         (["--shape", "round: h 1"], "kind of a shape"),
         (["--peers", "absent"], "is not a folder"),
         (["--peers", "."], "holds no _flashmla_C*.so"),
@@ -215,14 +250,14 @@ def test_overheads_of_a_peer_that_plans_while_decoding(monkeypatch):
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
     monkeypatch.setattr(torch.cuda, "memory_stats", lambda: memory)
     monkeypatch.setattr(overheads, "PLANNED_BATCHES", [2])
-    monkeypatch.setattr(overheads, "SCRATCH_SHAPES", [SHAPE])
+    monkeypatch.setattr(overheads, "SCRATCH_SHAPES", [SHAPE, "h 4, b 2, top-k 64, len 64"])
     monkeypatch.setattr(overheads, "_HOST_ROUNDS", 1)
     monkeypatch.setattr(overheads, "_CALLS_IN_A_BURST", 1)
     twin = SimpleNamespace(**vars(flash_mla_rocm))
-    planning, host, scratch = overheads.measure(CPU, peers.Peers({"FlashMLA": twin}))
+    planning, host, *scratch = overheads.measure(CPU, peers.Peers({"FlashMLA": twin}))
     assert planning.values == {OURS: 3, "FlashMLA": 37}
     assert host.values[OURS] > 0 and host.values["FlashMLA"] > 0
-    assert scratch.values == {OURS: 4, "FlashMLA": 4}
+    assert [each.values for each in scratch] == [{OURS: 4, "FlashMLA": 4}] * 2
 
 
 @pytest.mark.gpu
