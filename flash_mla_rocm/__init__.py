@@ -1,15 +1,45 @@
 """Attention kernels for serving DeepSeek-style models."""
 
+from .aiter import mla_decode_fwd
 from .backends import use_backend
 from .decode import flash_mla_with_kvcache, flash_mla_with_kvcache_q_nope_pe
-from .schedule import FlashMLASchedMeta, get_mla_metadata
+from .decode_8bit import (
+    flash_mla_with_kvcache_fp8,
+    flash_mla_with_kvcache_fp8_with_cat,
+    flash_mla_with_kvcache_quantization,
+    flash_mla_with_kvcache_quantization_q_nope_pe,
+)
+from .formats import KVFormat
+from .prefill import flash_mla_sparse_fwd
+from .schedule import (
+    FlashMLASchedMeta,
+    get_mla_decoding_metadata,
+    get_mla_decoding_metadata_dense_fp8,
+    get_mla_metadata,
+    get_mla_metadata_dense_fp8,
+)
+from .writers import concat_and_cache_mla, dequantize_k_cache, quantize_k_cache, topk_to_slots
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FlashMLASchedMeta",
+    "KVFormat",
+    "concat_and_cache_mla",
+    "dequantize_k_cache",
+    "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
+    "flash_mla_with_kvcache_fp8",
+    "flash_mla_with_kvcache_fp8_with_cat",
     "flash_mla_with_kvcache_q_nope_pe",
+    "flash_mla_with_kvcache_quantization",
+    "flash_mla_with_kvcache_quantization_q_nope_pe",
+    "get_mla_decoding_metadata",
+    "get_mla_decoding_metadata_dense_fp8",
     "get_mla_metadata",
+    "get_mla_metadata_dense_fp8",
+    "mla_decode_fwd",
+    "quantize_k_cache",
+    "topk_to_slots",
     "use_backend",
 ]

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+INDEX_DTYPES = (torch.int32, torch.int64)
 INT32_MAX = 2**31 - 1
+
+_FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 
 
 def tensor(
@@ -39,17 +42,72 @@ def shape(name: str, value: Tensor, expected: tuple[int, ...]) -> None:
 
 def indices(name: str, value: object, axes: Sequence[str], device: torch.device | None) -> Tensor:
     """An int32 form of a table, length or index tensor. What was out of range stays so."""
-    checked = tensor(name, value, axes, (torch.int32, torch.int64), device)
+    checked = tensor(name, value, axes, INDEX_DTYPES, device)
     if checked.dtype is torch.int32:
         return checked
     return checked.clamp(-INT32_MAX, INT32_MAX).to(torch.int32)
 
 
-def positive_int(name: str, value: Any) -> int:
+def lengths(name: str, value: object, axis: str, count: int, device: torch.device) -> Tensor:
+    """A contiguous int32 form of `count` lengths or offsets."""
+    checked = indices(name, value, (axis,), device)
+    shape(name, checked, (count,))
+    return checked.contiguous()
+
+
+def num_splits(value: object, b: int, device: torch.device) -> None:
+    if value is not None:
+        entries = tensor("num_splits", value, ("b + 1",), (torch.int32,), device).shape[0]
+        if entries <= b:
+            raise ValueError(f"num_splits must have b + 1 = {b + 1} entries, got {entries}")
+
+
+def sink(name: str, value: object, heads: int, device: torch.device) -> Tensor | None:
+    """A contiguous float32 form of a logit for each head. Models keep it as a Parameter."""
+    if value is None:
+        return None
+    checked = tensor(name, value, ("h_q",), _FLOAT_DTYPES, device)
+    shape(name, checked, (heads,))
+    return _float32(checked)
+
+
+def scale(name: str, value: object, count: int, device: torch.device) -> Tensor | None:
+    """A contiguous float32 form, `[1]` or `[count]`, of a number or of a tensor of scales."""
+    if value is None:
+        return None
+    if not isinstance(value, Tensor):
+        return torch.full((1,), finite_float(name, value), dtype=torch.float32, device=device)
+    if value.ndim != 1 and value.numel() == 1:
+        value = value.view(1)
+    checked = tensor(name, value, ("1" if count == 1 else f"1 or {count}",), _FLOAT_DTYPES, device)
+    if checked.shape[0] not in (1, count):
+        expected = "[1]" if count == 1 else f"[1] or [{count}]"
+        raise ValueError(f"{name} must have shape {expected}, got {list(checked.shape)}")
+    return _float32(checked)
+
+
+def _float32(value: Tensor) -> Tensor:
+    return (value.detach() if value.requires_grad else value).float().contiguous()
+
+
+def absent(reason: str, **arguments: object) -> None:
+    """Refuses arguments that would otherwise be ignored."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} {reason}")
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, Tensor) and not value.is_cpu:  # reading it would synchronise
+        raise TypeError(f"{name} must be an integer on the host, got a tensor on {value.device}")
     try:
-        number = operator.index(value)
+        return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}") from None
+
+
+def positive_int(name: str, value: Any) -> int:
+    number = value if type(value) is int else integer(name, value)
     if number < 1:
         raise ValueError(f"{name} must be at least 1, got {number}")
     return number
@@ -67,6 +125,10 @@ def finite_float(name: str, value: Any) -> float:
     return float(value)
 
 
+def softmax_scale(name: str, value: object, d: int) -> float:
+    return d**-0.5 if value is None else finite_float(name, value)
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, int) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")
@@ -82,29 +144,33 @@ def no_gradient(name: str, value: Tensor) -> None:
 
 
 def output(
-    name: str, value: object, axes: Sequence[str], expected: tuple[int, ...], like: Tensor
+    name: str, value: object, axes: Sequence[str], expected: tuple[int, ...], q: Tensor
 ) -> Tensor:
-    """The caller's result tensor, checked; or a new one with the dtype and device of `like`."""
+    """The caller's result tensor, checked, or a new one: of q's dtype, or bfloat16 for FP8."""
+    half = q.dtype in HALF_DTYPES
     if value is None:
-        return like.new_empty(expected)
-    checked = tensor(name, value, axes, (like.dtype,), like.device)
+        return q.new_empty(expected) if half else q.new_empty(expected, dtype=torch.bfloat16)
+    checked = tensor(name, value, axes, (q.dtype,) if half else HALF_DTYPES, q.device)
     shape(name, checked, expected)
     no_gradient(name, checked)
-    if not checked.is_contiguous() and _overlaps_itself(checked):
-        raise ValueError(f"{name} must not overlap itself, got strides {list(checked.stride())}")
+    no_overlap(name, checked)
     return checked
 
 
-def _overlaps_itself(value: Tensor) -> bool:
+def no_overlap(name: str, value: Tensor) -> None:
+    """Refuses a result in which two elements may have one address."""
+    if value.is_contiguous():
+        return
     span = 1
     for stride, size in sorted(zip(value.stride(), value.shape, strict=True)):
         if size > 1 and stride < span:
-            return True
+            raise ValueError(f"{name} must not overlap itself, got strides {list(value.stride())}")
         span += stride * (size - 1)
-    return False
 
 
-def apart(name: str, result: Tensor, input_name: str, source: Tensor) -> None:
+def apart(name: str, result: Tensor, **inputs: Tensor | None) -> None:
     """Refuses a result that starts where an input does: blocks would read what others wrote."""
-    if result.data_ptr() == source.data_ptr() and result.numel() and source.numel():
-        raise ValueError(f"{name} must not share memory with {input_name}")
+    start = result.data_ptr()
+    for input_name, source in inputs.items():
+        if source is not None and source.data_ptr() == start and result.numel() and source.numel():
+            raise ValueError(f"{name} must not share memory with {input_name}")

@@ -1,77 +1,92 @@
 """Checks a dense decode call, fills its params struct and runs it."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from . import backends, checks
+from . import backends, caches, checks
+from .caches import Declared
 from .device import hardware
-from .formats import PLAIN_HALF, Cache
+from .formats import Cache, Packed
 from .params import MlaDecodeParams, sharing
 from .schedule import resolve_plan
 
-_Q_AXES = ("b", "s_q", "h_q", "d")
-_OUT_AXES = ("b", "s_q", "h_q", "head_dim_v")
-_CACHE_AXES = ("pages", "page_size", "h_kv", "d")
+Q_AXES = ("b", "s_q", "h_q", "d")
+OUT_AXES = ("b", "s_q", "h_q", "head_dim_v")
+Q_DTYPES = (*checks.HALF_DTYPES, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+
+class DecodeCall(NamedTuple):
+    """The unchecked arguments that all of FlashMLA's decode calls share, in their order."""
+
+    k_cache: object
+    block_table: object
+    cache_seqlens: object
+    head_dim_v: object
+    tile_scheduler_metadata: object
+    num_splits: object
+    softmax_scale: object
+    causal: object
+    out: object
+
+
+class Scale(NamedTuple):
+    """An unchecked scale, and what the call names it."""
+
+    name: str
+    value: object
+
+
+class Encoding(NamedTuple):
+    """What a call says about how its query and cache are stored."""
+
+    declared: Declared
+    q_scale: Scale | None = None
+    k_scale: Scale | None = None
+    q_dtypes: tuple[torch.dtype, ...] = Q_DTYPES
 
 
 def dense_decode(
-    query: tuple[object] | tuple[object, object],
-    paged_cache: tuple[object, object, object],
-    head_dim_v: object,
-    metadata: tuple[object, object],
-    softmax_scale: object,
-    causal: object,
-    out: object,
+    query: tuple[object] | tuple[object, object], call: DecodeCall, encoding: Encoding
 ) -> tuple[Tensor, Tensor]:
-    """`query` is `(q,)` or `(q_nope, q_pe)`; `paged_cache` is the cache, table and lengths."""
-    d_v = checks.positive_int("head_dim_v", head_dim_v)
-    q, q_pe, d = _check_query(query, d_v)
+    """`query` is `(q,)` or `(q_nope, q_pe)`."""
+    d_v = checks.positive_int("head_dim_v", call.head_dim_v)
+    q, q_pe, d = check_query(query, d_v, encoding.q_dtypes)
     b, s_q, h_q, _ = q.shape
     device = q.device
 
-    cache, h_kv = _check_cache(paged_cache[0], q, d)
-    table = checks.indices("block_table", paged_cache[1], ("b", "max_pages"), device)
+    cache = caches.attended("k_cache", call.k_cache, encoding.declared, q, d, d_v)
+    q_scale = encoding.q_scale and _byte_cache_scale(encoding.q_scale, cache, b)
+    k_scale = encoding.k_scale and _byte_cache_scale(encoding.k_scale, cache, b)
+    table = checks.indices("block_table", call.block_table, ("b", "max_pages"), device)
     if table.shape[0] != b:
         raise ValueError(f"block_table must have b = {b} rows, got {table.shape[0]}")
-    lengths = checks.indices("cache_seqlens", paged_cache[2], ("b",), device).contiguous()
-    checks.shape("cache_seqlens", lengths, (b,))
-    scale = (
-        d**-0.5 if softmax_scale is None else checks.finite_float("softmax_scale", softmax_scale)
-    )
-    is_causal = checks.flag("causal", causal)
+    lengths = checks.lengths("cache_seqlens", call.cache_seqlens, "b", b, device)
+    scale = checks.softmax_scale("softmax_scale", call.softmax_scale, d)
+    causal = checks.flag("causal", call.causal)
 
-    result = checks.output("out", out, _OUT_AXES, (b, s_q, h_q, d_v), q)
-    if out is not None:
-        checks.apart("out", result, "q", q)
-        checks.apart("out", result, "k_cache", cache)
+    out = checks.output("out", call.out, OUT_AXES, (b, s_q, h_q, d_v), q)
+    if call.out is not None:
+        checks.apart("out", out, q=q, q_pe=q_pe, k_cache=cache.data)
+    h_kv = cache.data.shape[2]
     cut = sharing(s_q * h_q // h_kv, h_kv, hardware(device).processors)
-    plan, split = resolve_plan(*metadata, lengths, cut)
+    checks.num_splits(call.num_splits, b, device)
+    plan, split = resolve_plan(call.tile_scheduler_metadata, lambda: (lengths, 1), cut, device)
 
     lse = q.new_empty((b, h_q, s_q), dtype=torch.float32)
     if b and s_q and h_q:
-        backends.run(
-            MlaDecodeParams(
-                q,
-                q_pe,
-                Cache(cache, PLAIN_HALF[q.dtype]),
-                table,
-                lengths,
-                scale,
-                is_causal,
-                cut,
-                plan,
-                split,
-                result,
-                lse,
-            )
-        )
-    return result, lse
+        inputs = q, q_pe, cache, table, lengths, scale, causal
+        backends.run(MlaDecodeParams(*inputs, cut, plan, split, out, lse, q_scale, k_scale))
+    return out, lse
 
 
-def _check_query(query: tuple[object, ...], d_v: int) -> tuple[Tensor, Tensor | None, int]:
+def check_query(
+    query: tuple[object, ...], d_v: int, dtypes: tuple[torch.dtype, ...]
+) -> tuple[Tensor, Tensor | None, int]:
     """Returns the first part of the query, the second if there is one, and their total width."""
     name = "q" if len(query) == 1 else "q_nope"
-    q = checks.tensor(name, query[0], _Q_AXES, checks.HALF_DTYPES)
+    q = checks.tensor(name, query[0], Q_AXES, dtypes)
     checks.no_gradient(name, q)
     width = q.shape[3]
     if len(query) == 1:
@@ -81,24 +96,23 @@ def _check_query(query: tuple[object, ...], d_v: int) -> tuple[Tensor, Tensor | 
 
     if width != d_v:
         raise ValueError(f"q_nope must have head_dim_v = {d_v} channels, got {width}")
-    q_pe = checks.tensor("q_pe", query[1], _Q_AXES, (q.dtype,), q.device)
+    q_pe = checks.tensor("q_pe", query[1], Q_AXES, (q.dtype,), q.device)
     checks.no_gradient("q_pe", q_pe)
     rest = q_pe.shape[3]
     checks.shape("q_pe", q_pe, (*q.shape[:3], rest))
     return q, q_pe, width + rest
 
 
-def _check_cache(k_cache: object, q: Tensor, d: int) -> tuple[Tensor, int]:
-    """Returns the cache with its head axis, and the size of that axis."""
-    if isinstance(k_cache, Tensor) and k_cache.ndim == 3:
-        k_cache = k_cache.unsqueeze(2)
-    cache = checks.tensor("k_cache", k_cache, _CACHE_AXES, (q.dtype,), q.device)
-    checks.no_gradient("k_cache", cache)
-    _, page_size, h_kv, width = cache.shape
-    if width != d:
-        raise ValueError(f"k_cache must have the query's {d} channels, got {width}")
-    if page_size < 1:
-        raise ValueError("k_cache must have at least 1 token in a page, got 0")
-    if h_kv < 1 or q.shape[2] % h_kv:
-        raise ValueError(f"k_cache's heads must divide the {q.shape[2]} query heads, got {h_kv}")
-    return cache, h_kv
+def check_scale(scale: Scale, cache: Cache, b: int) -> Tensor | None:
+    """The device form of a scale for the whole batch or for each of its `b` requests."""
+    if scale.value is not None and isinstance(cache.format, Packed):
+        raise ValueError(
+            f"{scale.name} must be None: the {cache.format.name} format holds its own scales"
+        )
+    return checks.scale(*scale, b, cache.data.device)
+
+
+def _byte_cache_scale(scale: Scale, cache: Cache, b: int) -> Tensor | None:
+    if scale.value is not None and cache.data.dtype is not torch.uint8:
+        raise ValueError(f"{scale.name} needs an 8-bit cache, but k_cache is {cache.format.name}")
+    return check_scale(scale, cache, b)

@@ -4,8 +4,9 @@ A plan is a hint. Kernels check their row of it against the lengths, and work th
 themselves where it is wrong.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -25,6 +26,12 @@ class FlashMLASchedMeta:
     config: Any = None
     tile_scheduler_metadata: Tensor | None = None
     num_splits: Tensor | None = None
+
+
+class _OwnPlan(NamedTuple):
+    """The `config` of a FlashMLASchedMeta that a decode call filled."""
+
+    plan: Tensor
 
 
 @overload
@@ -60,9 +67,9 @@ def get_mla_metadata(
         cache_seqlens: `[b]`, the tokens in each request's cache.
         num_q_tokens_per_head_k: `s_q * h_q // h_kv`; also accepted as `num_heads_per_head_k`.
         num_heads_k: `h_kv`.
-        num_heads_q: `h_q`.
+        num_heads_q: `h_q`, from which sparse decode gets `s_q`. If missing, `s_q` is 1.
         is_fp8_kvcache: whether the cache is FP8. Every cache type is shared out alike.
-        topk: the width of `indices`, for sparse decode.
+        topk: the width of `indices`, for sparse decode. Only the size of `cache_seqlens` counts.
 
     Returns:
         `(tile_scheduler_metadata, num_splits)`, int32 `[parts, 8]` and `[b + 1]`. With no
@@ -76,46 +83,95 @@ def get_mla_metadata(
     if cache_seqlens is None and rows is None and num_heads_k is None:
         return FlashMLASchedMeta(), None
 
-    lengths = checks.indices("cache_seqlens", cache_seqlens, ("b",), None).contiguous()
-    rows = checks.positive_int("num_q_tokens_per_head_k", rows)
-    cache_heads = checks.positive_int("num_heads_k", num_heads_k)
-    if num_heads_q is not None:
-        checks.positive_int("num_heads_q", num_heads_q)
     checks.flag("is_fp8_kvcache", is_fp8_kvcache)
-    if topk is not None:
-        raise NotImplementedError("topk: sparse decode is not supported")
-    return _make_plan(lengths, sharing(rows, cache_heads, hardware(lengths.device).processors))
+    return _plan_step(
+        checks.indices("cache_seqlens", cache_seqlens, ("b",), None),
+        checks.positive_int("num_q_tokens_per_head_k", rows),
+        checks.positive_int("num_heads_k", num_heads_k),
+        None if num_heads_q is None else checks.positive_int("num_heads_q", num_heads_q),
+        topk,
+    )
 
 
-def _make_plan(lengths: Tensor, cut: Sharing) -> tuple[Tensor, Tensor]:
+def get_mla_decoding_metadata(
+    seqlens_k: Tensor,
+    num_q_tokens_per_head_k: int,
+    h_k: int,
+    h_q: int | None = None,
+    is_fp8_kvcache: bool = False,
+    topk: int | None = None,
+    use_legacy: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`get_mla_metadata` with SGLang's names. The two flags describe the cache, not its plan."""
+    checks.flag("is_fp8_kvcache", is_fp8_kvcache)
+    checks.flag("use_legacy", use_legacy)
+    return _plan_step(
+        checks.indices("seqlens_k", seqlens_k, ("b",), None),
+        checks.positive_int("num_q_tokens_per_head_k", num_q_tokens_per_head_k),
+        checks.positive_int("h_k", h_k),
+        None if h_q is None else checks.positive_int("h_q", h_q),
+        topk,
+    )
+
+
+def get_mla_metadata_dense_fp8(
+    cache_seqlens: Tensor, num_q_tokens_per_head_k: int, num_heads_k: int
+) -> tuple[Tensor, Tensor]:
+    """`get_mla_metadata` under vLLM's name for FP8 caches."""
+    return get_mla_metadata(cache_seqlens, num_q_tokens_per_head_k, num_heads_k)
+
+
+def get_mla_decoding_metadata_dense_fp8(
+    cache_seqlens: Tensor, num_heads_per_head_k: int, num_heads_k: int
+) -> tuple[Tensor, Tensor]:
+    """`get_mla_metadata` under Hygon's name for FP8 caches."""
+    rows = checks.positive_int("num_heads_per_head_k", num_heads_per_head_k)
+    return get_mla_metadata(cache_seqlens, rows, num_heads_k)
+
+
+def _plan_step(
+    lengths: Tensor, rows: int, h_kv: int, h_q: int | None, topk: object
+) -> tuple[Tensor, Tensor]:
+    processors = hardware(lengths.device).processors
+    if topk is None:
+        return _make_plan(lengths.contiguous(), 1, sharing(rows, h_kv, processors))
+
+    topk = checks.integer("topk", topk)
+    if not 0 <= topk <= checks.INT32_MAX:
+        raise ValueError(f"topk must be from 0 to 2 ** 31 - 1, got {topk}")
+    if h_kv != 1:
+        raise ValueError(f"topk needs a cache of 1 head, as sparse decode does, got {h_kv}")
+    # An engine may pad the heads after planning, so `rows` need not be a multiple of them.
+    h_q = h_q or rows
+    s_q = -(-rows // h_q)
+    query_lengths = lengths.new_full((len(lengths) * s_q,), topk)
+    return _make_plan(query_lengths, s_q, sharing(h_q, 1, processors))
+
+
+def _make_plan(lengths: Tensor, per_entry: int, cut: Sharing) -> tuple[Tensor, Tensor]:
+    """`per_entry` consecutive requests make up a batch entry, for which `num_splits` has a sum."""
     plan = lengths.new_empty((cut.parts, PLAN_COLUMNS))
     num_splits = lengths.new_empty(lengths.shape[0] + 1)
     backends.run(ScheduleParams(lengths, cut, plan, num_splits))
-    return plan, num_splits
+    return plan, num_splits if per_entry <= 1 else num_splits[::per_entry].contiguous()
 
 
 def resolve_plan(
-    metadata: Any, num_splits: object, lengths: Tensor, cut: Sharing
+    metadata: Any, requests: Callable[[], tuple[Tensor, int]], cut: Sharing, device: torch.device
 ) -> tuple[Tensor | None, bool]:
-    """Reads a decode call's two plan arguments, in any of their forms.
+    """Reads a decode call's `tile_scheduler_metadata`, in any of its forms.
 
+    `requests` is called only to fill an empty object, and gives `_make_plan`'s first two arguments.
     Returns the plan if it has the shape that `cut` needs, and whether requests may be split.
     """
-    device = lengths.device
-    if num_splits is not None:
-        entries = checks.tensor("num_splits", num_splits, ("b + 1",), _INT32, device).shape[0]
-        if entries <= lengths.shape[0]:
-            raise ValueError(
-                f"num_splits must have b + 1 = {lengths.shape[0] + 1} entries, got {entries}"
-            )
-
     # Engines also assign FlashMLASchedMeta's fields on a plan tensor.
     plan = getattr(metadata, "tile_scheduler_metadata", metadata)
     if plan is None and isinstance(metadata, Tensor):
         plan = metadata
     elif plan is None and metadata is not None:
-        plan, metadata.num_splits = _make_plan(lengths, cut)
+        plan, metadata.num_splits = _make_plan(*requests(), cut)
         metadata.tile_scheduler_metadata = plan
+        metadata.config = _OwnPlan(plan)
         metadata.have_initialized = True
 
     plan = checks.tensor("tile_scheduler_metadata", plan, ("parts", "8"), _INT32, device)
@@ -124,4 +180,11 @@ def resolve_plan(
         raise ValueError(
             f"tile_scheduler_metadata must have shape [parts, 8], got {[parts, columns]}"
         )
-    return (plan if parts == cut.parts and plan.is_contiguous() else None), parts != 1
+    # A caller's plan of one part means "never split". Ours only suited the shape that it was for.
+    split = parts != 1 or (cut.parts != 1 and _is_own(metadata, plan))
+    return (plan if parts == cut.parts and plan.is_contiguous() else None), split
+
+
+def _is_own(metadata: object, plan: Tensor) -> bool:
+    config = getattr(metadata, "config", None)
+    return isinstance(config, _OwnPlan) and config.plan is plan

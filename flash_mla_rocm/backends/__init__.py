@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Protocol, cast
+from itertools import repeat
+from typing import Any, Protocol, cast
 
 from torch import Tensor
 
-from ..params import Params
+from ..formats import Cache
+from ..params import HelperParams, Params
 from .validate import check_device_data
 
 NAMES = ("native", "triton", "reference")
@@ -50,7 +52,8 @@ def _known(source: str, name: str) -> str:
 def use_backend(name: str) -> Iterator[None]:
     """Runs the calls inside the block on `"native"`, `"triton"` or `"reference"`.
 
-    A call which that backend cannot run raises a ValueError that says why.
+    A call which that backend cannot run raises a ValueError that says why. Cache writers and
+    `topk_to_slots` have no native kernels, and under `"native"` run where they otherwise would.
     """
     token = _forced.set(_known("name", name))
     try:
@@ -62,14 +65,15 @@ def use_backend(name: str) -> Iterator[None]:
 def choose(params: Params) -> str:
     """The name of the backend that gets this call."""
     forced = _forced.get() or os.environ.get("FLASH_MLA_ROCM_BACKEND")
-    if forced:
+    helper = isinstance(params, HelperParams)
+    if forced and not (helper and forced == "native"):
         reason = load(_known("FLASH_MLA_ROCM_BACKEND", forced)).why_not(params)
         if reason:
             raise ValueError(f"the {forced} backend cannot run this call: {reason}")
         return forced
     if not params.device_tensor.is_cuda:
         return "reference"
-    if not load("native").why_not(params):
+    if not helper and not load("native").why_not(params):
         return "native"
     reason = load("triton").why_not(params)
     if not reason:
@@ -80,19 +84,28 @@ def choose(params: Params) -> str:
 
 def run(params: Params) -> None:
     name = choose(params)
-    if name == "reference" or os.environ.get("FLASH_MLA_ROCM_CHECK") == "1":
+    # A slot outside the cache is skipped on every backend, unless checks are asked for.
+    checks_anyway = name == "reference" and not isinstance(params, HelperParams)
+    if checks_anyway or os.environ.get("FLASH_MLA_ROCM_CHECK") == "1":
         check_device_data(params)
     if os.environ.get("FLASH_MLA_ROCM_LOG") == "1":
         _log(name, params)
     load(name).run(params)
 
 
+def _shapes(field: str, value: Any) -> Iterator[str]:
+    """The tensors in a field, however deep."""
+    if isinstance(value, Tensor):
+        yield f"{field} {list(value.shape)}"
+    elif isinstance(value, Cache):
+        yield f"{field} {list(value.data.shape)} {value.format.name}"
+    elif isinstance(value, tuple):
+        for inner, item in zip(getattr(value, "_fields", repeat(field)), value, strict=False):
+            yield from _shapes(inner, item)
+
+
 def _log(name: str, params: Params) -> None:
-    shapes = ", ".join(
-        f"{field} {list(value.shape)}"
-        for field, value in zip(params._fields, params, strict=True)
-        if isinstance(value, Tensor)
-    )
+    shapes = ", ".join(_shapes("", params))
     line = f"flash_mla_rocm: {name}: {load(name).describe(params)} ({shapes})"
     if line not in _logged:
         _logged.add(line)

@@ -1,10 +1,34 @@
 """The reference backend: every call in plain PyTorch, on any device, in bounded memory."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
-from ...params import Params, ScheduleParams
+from ...params import (
+    MlaDecodeParams,
+    Params,
+    ReadCacheParams,
+    ScheduleParams,
+    SparseDecodeParams,
+    SparsePrefillParams,
+    TopkToSlotsParams,
+    WriteCacheParams,
+)
+from .helpers import read_cache, topk_to_slots, write_cache
 from .mla import mla_decode
 from .schedule import schedule
+from .sparse import sparse_decode, sparse_prefill
+
+_CALLS: dict[type, Callable[[Any], None]] = {
+    ScheduleParams: schedule,
+    MlaDecodeParams: mla_decode,
+    SparseDecodeParams: sparse_decode,
+    SparsePrefillParams: sparse_prefill,
+    WriteCacheParams: write_cache,
+    ReadCacheParams: read_cache,
+    TopkToSlotsParams: topk_to_slots,
+}
 
 
 def why_not(params: Params) -> str | None:
@@ -17,7 +41,4 @@ def describe(params: Params) -> str:
 
 def run(params: Params) -> None:
     with torch.no_grad(), torch.autocast(params.device_tensor.device.type, enabled=False):
-        if isinstance(params, ScheduleParams):
-            schedule(params)
-        else:
-            mla_decode(params)
+        _CALLS[type(params)](params)

@@ -12,18 +12,20 @@ CHUNK_TOKENS = 2048
 class RunningAttention:
     """The softmax of queries `[s_q, h_kv, group, d]` over the tokens absorbed so far."""
 
-    def __init__(self, q: Tensor, scale: float, d_v: int) -> None:
+    def __init__(self, q: Tensor, scale: float, d_v: int, cap: float = 0.0) -> None:
         self.q = q.float()
         self.scale = scale
+        self.cap = cap
         self.max = self.q.new_full(q.shape[:3], -torch.inf)
         self.sum = self.q.new_zeros(q.shape[:3])
         self.weighted = self.q.new_zeros((*q.shape[:3], d_v))
 
     def absorb(self, keys: Tensor, visible: Tensor) -> None:
-        """Takes in `keys [tokens, h_kv, d]`, of which each query sees `visible [s_q, tokens]`."""
-        keys = keys.float()
+        """Takes in float32 `keys [tokens, h_kv, d]`, masked by `visible [s_q, h_kv, tokens]`."""
         scores = einsum(self.q, keys, "s h g d, t h d -> s h g t") * self.scale
-        scores.masked_fill_(~visible[:, None, None], -torch.inf)
+        if self.cap:
+            scores = self.cap * (scores / self.cap).tanh()
+        scores.masked_fill_(~visible[:, :, None], -torch.inf)
         new_max = torch.maximum(self.max, scores.amax(-1))
         shift = new_max.masked_fill(new_max == -torch.inf, 0)
         weights = (scores - shift[..., None]).exp()
@@ -34,9 +36,12 @@ class RunningAttention:
         self.sum = self.sum * decay + weights.sum(-1)
         self.max = new_max
 
-    def result(self) -> tuple[Tensor, Tensor]:
+    def result(self, sink: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output `[s_q, h_q, d_v]` and base-e lse `[s_q, h_q]`; 0 and +inf for no keys."""
         empty = self.sum == 0
-        out = (self.weighted / self.sum[..., None]).masked_fill(empty[..., None], 0)
+        total = self.sum
+        if sink is not None:  # [h_q]; it weighs as a key whose value is zero
+            total = total + (sink.view(total.shape[1:]) - self.max).exp()
+        out = (self.weighted / total[..., None]).masked_fill(empty[..., None], 0)
         lse = (self.max + self.sum.log()).masked_fill(empty, torch.inf)
         return out.flatten(1, 2), lse.flatten(1, 2)
