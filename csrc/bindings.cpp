@@ -1,5 +1,5 @@
 // The Python face of the native backend. Structs arrive as tuples of their fields, in order:
-// that costs a fraction of what setting attributes on bound classes does.
+// that costs a fraction of what setting attributes on bound classes does. None is all zeros.
 #include <pybind11/pybind11.h>
 
 #include <type_traits>
@@ -33,6 +33,19 @@ void read(py::handle source, RowTensor<T>& t) {
   read_fields(source, t.data, t.batch_stride, t.query_stride, t.head_stride);
 }
 
+template <class T>
+void read(py::handle source, Vector<T>& v) {
+  read_fields(source, v.data, v.stride);
+}
+
+void read(py::handle source, ScoreOptions& o) {
+  read_fields(source, o.q_scale, o.k_scale, o.cap, o.sink, o.max_logits);
+}
+
+void read(py::handle source, Ragged& r) {
+  read_fields(source, r.query_starts, r.page_starts, r.total_queries);
+}
+
 void read(py::handle source, Stream& s) { read_fields(source, s.device, s.handle); }
 
 void read(py::handle source, Sharing& s) {
@@ -40,7 +53,7 @@ void read(py::handle source, Sharing& s) {
 }
 
 void read(py::handle source, Queries& q) {
-  read_fields(source, q.dtype, q.queries, q.cache_heads, q.group, q.scale, q.nope, q.rope, q.out,
+  read_fields(source, q.dtype, q.out_dtype, q.queries, q.cache_heads, q.group, q.scale, q.nope, q.rope, q.out,
               q.lse);
 }
 
@@ -58,11 +71,23 @@ void read(py::handle source, ScheduleParams& p) {
 }
 
 void read(py::handle source, MlaDecodeParams& p) {
-  read_fields(source, p.q, p.cache, p.table, p.lengths, p.causal, p.sharing, p.scratch);
+  read_fields(source, p.q, p.options, p.format, p.cache, p.table, p.lengths, p.ragged, p.causal, p.sharing, p.scratch);
+}
+
+void read(py::handle source, Selection& s) {
+  read_fields(source, s.cache, s.indices, s.topk, s.lengths);
+}
+
+void read(py::handle source, SparseParams& p) {
+  read_fields(source, p.q, p.options, p.format, p.main, p.extra, p.sharing, p.scratch);
 }
 
 template <class... Fields>
 void read_fields(py::handle source, Fields&... fields) {
+  if (source.is_none()) {
+    ((fields = {}), ...);
+    return;
+  }
   if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != sizeof...(fields)) {
     throw py::type_error("the native extension does not match the package: build it again");
   }
@@ -91,4 +116,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("scratch_bytes", scratch_bytes);
   module.def("schedule", launcher<ScheduleParams, launch_schedule>);
   module.def("mla_decode", launcher<MlaDecodeParams, launch_mla_decode>);
+  module.def("sparse", launcher<SparseParams, launch_sparse>);
 }

@@ -16,7 +16,10 @@ struct Stream {
   void* handle;
 };
 
-enum class Dtype { kBfloat16, kFloat16 };
+enum class Dtype { kBfloat16, kFloat16, kE4m3 };
+
+// How a token is stored (docs/formats.md). kPlain is the queries' own 16-bit type.
+enum class Format { kPlain, kE4m3, kE5m2, kInt8, kV32, kV4 };
 
 // How a batch is cut into parts of equal cost.
 struct Sharing {
@@ -34,17 +37,32 @@ struct RowTensor {
   int64_t batch_stride, query_stride, head_stride;
 };
 
+// A float32 or int32 vector. A null pointer stands for the default, a stride of 0 for one value.
+template <class T>
+struct Vector {
+  const T* data;
+  int64_t stride;
+};
+
 // The query rows of a call, and where their results go.
 struct Queries {
-  Dtype dtype;
-  int queries;  // s_q
+  Dtype dtype, out_dtype;
+  int queries;  // s_q: the most that a request has
   int cache_heads;
   int group;  // query heads per cache head
   float scale;
-  RowTensor<const uint16_t> nope;  // 512 channels
-  RowTensor<const uint16_t> rope;  // 64 channels; null where keys are 512 wide
+  RowTensor<const void> nope;  // 512 channels
+  RowTensor<const void> rope;  // 64 channels; null where keys are 512 wide
   RowTensor<uint16_t> out;
   RowTensor<float> lse;  // base e, +inf for a row with no keys
+};
+
+// What only some calls do to scores.
+struct ScoreOptions {
+  Vector<float> q_scale, k_scale;  // by request; only with 8-bit caches
+  float cap;                       // 0 for none
+  Vector<float> sink;              // by head
+  float* max_logits;               // laid out like lse; only where requests are not split
 };
 
 struct PagedCache {
@@ -66,14 +84,42 @@ struct ScheduleParams {
   int32_t* num_splits;  // [requests + 1]
 };
 
+// Requests whose queries, and whose pages, lie end to end. Null pointers for a rectangular batch.
+struct Ragged {
+  const int32_t* query_starts;  // [requests + 1], along the query axis of batch entry 0
+  const int32_t* page_starts;   // [requests + 1], along row 0 of the table
+  int total_queries;
+};
+
 struct MlaDecodeParams {
   Queries q;
+  ScoreOptions options;
+  Format format;
   PagedCache cache;
   BlockTable table;
-  const int32_t* lengths;
+  const int32_t* lengths;  // if ragged, of each request's last page
+  Ragged ragged;
   bool causal;
   Sharing sharing;
-  std::byte* scratch;  // scratch_bytes() of it
+  std::byte* scratch;  // scratch_bytes() of it, or null if no request is split
+};
+
+// The slots of one cache that each query token attends to.
+struct Selection {
+  PagedCache cache;
+  RowTensor<const int32_t> indices;  // its third axis is the list
+  int topk;
+  Vector<int32_t> lengths;  // by batch entry
+};
+
+// Sparse decode; and sparse prefill, as a batch of single queries that is never split.
+struct SparseParams {
+  Queries q;
+  ScoreOptions options;
+  Format format;
+  Selection main, extra;  // without an extra cache, its topk is 0
+  Sharing sharing;        // every query token is a request
+  std::byte* scratch;
 };
 
 // The query rows that one block takes, out of `rows` per cache head. It selects the main loop.
@@ -84,6 +130,7 @@ size_t scratch_bytes(int rows, int cache_heads, int parts);
 
 void launch_schedule(const ScheduleParams& params, Stream stream);
 void launch_mla_decode(const MlaDecodeParams& params, Stream stream);
+void launch_sparse(const SparseParams& params, Stream stream);
 
 extern int g_tune;
 

@@ -45,6 +45,7 @@ FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
     if (!row.live) break;
     const int column = run % runs_per_row * column_lanes * kVectors + lane_id() % column_lanes;
 
+    const float sink = element_or(r.options.sink, row.head, -kInfinity);
     RunningSoftmax softmax;
     float4 sums[kVectors] = {};
     for (int batch = 0; batch < record.splits; batch += piece_lanes * kPieces) {
@@ -89,7 +90,7 @@ FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
     uint2* const out = reinterpret_cast<uint2*>(row.in(r.q.out)) + column;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      const float4 x = scaled(sums[v], softmax.normaliser());
+      const float4 x = scaled(sums[v], softmax.normaliser(sink));
       out[v * column_lanes] = {Element::pack(x.x, x.y), Element::pack(x.z, x.w)};
     }
   }
@@ -117,7 +118,7 @@ size_t scratch_bytes(int rows, int cache_heads, int parts) {
 void launch_combine(const Results& results, int blocks, Stream stream) {
   const LaunchShape shape{.grid = dim3(blocks, results.grid.rows_per_block / kWarps),
                           .threads = kWarps * kWarpSize};
-  if (results.q.dtype == Dtype::kBfloat16) {
+  if (results.q.out_dtype == Dtype::kBfloat16) {
     launch<combine_kernel<Bfloat16>>(shape, results, stream);
   } else {
     launch<combine_kernel<Float16>>(shape, results, stream);

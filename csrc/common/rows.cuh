@@ -5,18 +5,28 @@
 
 namespace fmla {
 
+template <class T>
+FMLA_DEVICE T element_or(const Vector<T>& v, int index, T otherwise) {
+  return v.data ? v.data[index * v.stride] : otherwise;
+}
+
 // The query tokens of one request, within the [batch, query] axes of the call's tensors.
 struct Request {
   int batch, first_query, queries;
 };
 
 struct Row {
-  int batch, query, head;
+  uint32_t batch, query, head;
   bool live;  // false for the padding at the end of a block
 
   template <class T>
+  FMLA_DEVICE int64_t offset(const RowTensor<T>& t) const {
+    return batch * t.batch_stride + query * t.query_stride + head * t.head_stride;
+  }
+
+  template <class T>
   FMLA_DEVICE T* in(const RowTensor<T>& t) const {
-    return t.data + batch * t.batch_stride + query * t.query_stride + head * t.head_stride;
+    return t.data + offset(t);
   }
 };
 
@@ -51,7 +61,7 @@ struct RowGrid {
   FMLA_DEVICE Row row(const Place& place, const Request& request, int row) const {
     const int query = query_of(place, row);
     const int head = (place.cache_head - query) * group.value + place.first_row + row;
-    return {request.batch, request.first_query + query, head, query < request.queries};
+    return Row(request.batch, request.first_query + query, head, query < request.queries);
   }
 };
 
@@ -86,6 +96,7 @@ struct Partials {
 // The query side of a launch, common to a main loop and its combine.
 struct Results {
   Queries q;
+  ScoreOptions options;
   RowGrid grid;
   Partials partials;
 };

@@ -12,6 +12,11 @@ constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
+// cap * tanh(score / cap). The hardware's tanh has only 11 bits, too few for a logit.
+FMLA_DEVICE float soft_cap(float score, float cap, float inverse_cap) {
+  return cap - 2 * cap * fast_reciprocal(fast_exp2(2 * kLog2E * inverse_cap * score) + 1);
+}
+
 struct RunningSoftmax {
   float max = -kInfinity;
   float sum = 0;  // of exp2(score - max); NaN marks a request with impossible input
@@ -34,8 +39,10 @@ struct RunningSoftmax {
 
   FMLA_DEVICE float log2_sum() const { return max + fast_log2(sum); }
 
-  // What turns the weighted sum of values into the output.
-  FMLA_DEVICE float normaliser() const { return sum == 0 ? 0 : fast_reciprocal(sum); }
+  // What turns the weighted sum of values into the output. A sink is one more score, with no value.
+  FMLA_DEVICE float normaliser(float sink = -kInfinity) const {
+    return sum == 0 ? 0 : fast_reciprocal(sum + fast_exp2(sink * kLog2E - max));
+  }
 
   FMLA_DEVICE void store_statistics(const Queries& q, const Row& row) const {
     *row.in(q.lse) = sum == 0 ? kInfinity : log2_sum() * kLn2;

@@ -17,7 +17,7 @@ class Accumulator {
       Output output;
       while (true) {
         add_tile(output);
-        if (uniform(ring_.notes[upper_.stage].last)) break;
+        if (uniform(ring_.note(lower_.count).last)) break;
         release();
       }
       finish(output);
@@ -29,13 +29,13 @@ class Accumulator {
   static constexpr int kThreadRows = Loop::kThreadRows;
 
   FMLA_DEVICE void add_tile(Output& output) {
-    ring_.weighted[upper_.stage].wait(upper_.phase);
-    scale(output, ring_.decay[upper_.stage]);
-    if (Loop::kTakesTurns && half_ == kUpper) ring_.turn[upper_.stage].wait(upper_.phase);
-    const auto& upper = memory_.upper[upper_.stage];
+    ring_.weighted[upper_.stage()].wait(upper_.phase());
+    scale(output, ring_.decay[upper_.stage()]);
+    if (Loop::kTakesTurns && half_ == kUpper) ring_.turn[upper_.stage()].wait(upper_.phase());
+    const auto& upper = memory_.upper[upper_.stage()];
     output.accumulate(upper.along_channels() + kWeightsOffset,
                       half_ == kUpper ? upper.along_tokens()
-                                      : memory_.lower[lower_.stage].along_tokens());
+                                      : memory_.lower[lower_.stage()].along_tokens());
   }
 
   // Most tiles raise no row's maximum, and then there is nothing to do.
@@ -53,28 +53,35 @@ class Accumulator {
   }
 
   FMLA_DEVICE void release() {
-    if (half_ == kLower) ring_.release(kLower, lower_.stage, cluster_);
-    ring_.release(kUpper, upper_.stage, cluster_);
+    if (half_ == kLower) ring_.release(kLower, lower_.stage(), cluster_);
+    ring_.release(kUpper, upper_.stage(), cluster_);
     upper_.advance(), lower_.advance();
   }
 
   FMLA_DEVICE void finish(Output& output) {
-    scale(output, ring_.normaliser[upper_.stage]);
-    const Request request = ring_.notes[upper_.stage].request;
-    const int slot = uniform(ring_.notes[upper_.stage].slot);
+    scale(output, ring_.normaliser[upper_.stage()]);
+    const Destination destination = ring_.note(lower_.count).destination;
+    const int slot = uniform(destination.slot);
     release();
 
     const int channel = half_ * (kValueWidth / 2);
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      const Row row = results_.grid.row(memory_.place, request, Loop::row(r));
-      if (slot == Partials::kWhole) {
-        output.store(r, row.in(results_.q.out) + channel, row.live);
-      } else {
+      const Row row = results_.grid.row(memory_.place, destination.request, Loop::row(r));
+      if (slot != Partials::kWhole) {
         const int at = (slot * Loop::kRows + Loop::row(r)) * kValueWidth + channel;
-        output.store(r, results_.partials.out + at, row.live);
+        output.template store<float>(r, results_.partials.out + at, row.live);
+      } else if (writes_bfloat16()) {
+        output.template store<Bfloat16>(r, row.in(results_.q.out) + channel, row.live);
+      } else {
+        output.template store<Float16>(r, row.in(results_.q.out) + channel, row.live);
       }
     }
+  }
+
+  FMLA_DEVICE bool writes_bfloat16() const {
+    if constexpr (Loop::Storage::kEncoded) return results_.q.out_dtype == Dtype::kBfloat16;
+    return std::is_same_v<typename Loop::Element, Bfloat16>;
   }
 
   const Results& results_;

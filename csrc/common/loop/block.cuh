@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/loop/ring.cuh"
+#include "common/loop/storage.cuh"
 #include "common/share.cuh"
 #include "common/sm90/copy.cuh"
 
@@ -11,13 +12,22 @@ namespace fmla {
 constexpr int kBlockWarps = 2 * kGroupWarps + kValueWarps;
 constexpr int kBlockThreads = kBlockWarps * kWarpSize;
 
+// A block's piece of one request. What its tiles have in common is worked out once and parked in
+// shared memory, since the loaders have few registers.
+struct alignas(16) Segment {
+  Destination destination;
+  int length;   // in tokens; -1 if the request's description is impossible
+  int visible;  // how many of them the request's first query sees
+  int end_tile;
+  int first_list_length;
+  const int32_t* lists[2];  // of the request's page ids or slots
+};
+
 // Where a Source found a token.
 struct Token {
-  static constexpr int kAbsent = -1, kImpossible = -2;  // in place of a page
-  int page, offset;
-
-  FMLA_DEVICE bool present() const { return page >= 0; }
-  FMLA_DEVICE bool impossible() const { return page == kImpossible; }
+  bool present, impossible;
+  const std::byte* address;
+  int page, offset, page_size;
 };
 
 template <class Source>
@@ -27,6 +37,21 @@ struct LoopArguments {
   Sharing sharing;
   int cluster;  // 2: neighbouring blocks read the same tokens, and load half each for both
   int tune;
+  Format format;
+
+  // `queries` is how many of them one request has.
+  template <class Params>
+  LoopArguments(const Params& p, int queries)
+      : source(p),
+        results{p.q, p.options, RowGrid(queries * p.q.group, p.q.group, p.q.cache_heads)},
+        sharing(p.sharing),
+        cluster(1),
+        tune(g_tune),
+        format(p.format) {
+    results.partials = Partials::within(p.scratch, blocks(), results.grid.rows_per_block);
+  }
+
+  int blocks() const { return sharing.parts * results.grid.blocks_per_part.value; }
 };
 
 template <class Loop>
@@ -34,10 +59,20 @@ struct BlockMemory {
   LowerSlab<kTileTokens> lower[kLowerStages];
   UpperSlab<kTileTokens> upper[Loop::kUpperStages];
   typename Loop::Buffers buffers;
+  typename Loop::Storage::template Staging<Loop::kRows> staging;
   RingState<Loop::kUpperStages, Loop::kRows> ring;
   ShareFinder<kBlockWarps> finder;
   Share share;
   Place place;
+  Segment segments[kGroupWarps];  // the one that each loader warp is in
+
+  FMLA_DEVICE auto& upper_queries(int stage, int buffer) {
+    if constexpr (Loop::kQueriesInRing) {
+      return upper[stage];
+    } else {
+      return buffers.upper_queries[buffer];
+    }
+  }
 };
 
 }  // namespace fmla

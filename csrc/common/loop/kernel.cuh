@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/loop/accumulator.cuh"
+#include "common/loop/expander.cuh"
 #include "common/loop/loader.cuh"
 #include "common/loop/narrow.cuh"
 #include "common/loop/scorer.cuh"
@@ -38,13 +39,17 @@ template <class Loop, class Source>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     attention_kernel(const __grid_constant__ LoopArguments<Source> args) {
   extern __shared__ __align__(kAtomBytes) std::byte shared[];
-  auto& memory = *reinterpret_cast<BlockMemory<Loop>*>(shared);
+  auto& memory = *static_cast<BlockMemory<Loop>*>(held_in_register(shared));
   static_assert(sizeof(memory) <= kSharedBytes, "exceeds Hopper's shared memory per block");
 
+  using Filler = std::conditional_t<Loop::Storage::kEncoded, Expander<Loop, Source>, Loader<Loop, Source>>;
+
   if (threadIdx.x < Loop::kUpperStages) {
-    memory.ring.init(threadIdx.x, args.cluster);
+    memory.ring.init(threadIdx.x, Filler::kArrivals, args.cluster);
     publish_barriers_to_cluster();
-    if (args.source.boxes) prefetch_map(args.source.maps[threadIdx.x % 2]);
+    if constexpr (Source::kMayHaveBoxes) {
+      if (args.source.boxes) prefetch_map(args.source.maps[threadIdx.x % 2]);
+    }
   }
   if (args.cluster > 1) arrive_in_cluster();
   wait_for_previous_kernel();
@@ -57,7 +62,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const int group = warp_id() / kGroupWarps;
   if (group == 0) {
     set_registers<kLaunched, Loop::kLoaderRegisters>();
-    Loader<Loop, Source>(args, memory).run();
+    Filler(args, memory).run();
   } else if (group == 1) {
     set_registers<kLaunched, Loop::kScoreRegisters>();
     Scorer<Loop>(args.results, args.cluster, memory, args.tune).run();
@@ -69,7 +74,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 template <class Loop, class Source>
 void launch_loop(const LoopArguments<Source>& args, Stream stream) {
-  const int blocks = args.sharing.parts * args.results.grid.blocks_per_part.value;
+  const int blocks = args.blocks();
   launch<attention_kernel<Loop, Source>>({.grid = dim3(blocks),
                                           .threads = kBlockThreads,
                                           .shared_bytes = sizeof(BlockMemory<Loop>),
@@ -79,17 +84,28 @@ void launch_loop(const LoopArguments<Source>& args, Stream stream) {
 }
 
 // Picks the loop by the rows of a block.
-template <class Element, int kChunks, class Source>
+template <class Storage, class Source>
 void launch_attention(const LoopArguments<Source>& args, Stream stream) {
   switch (args.results.grid.rows_per_block) {
     case 16:
-      return launch_loop<Narrow<Element, kChunks, 16>>(args, stream);
+      return launch_loop<Narrow<Storage, 16>>(args, stream);
     case 32:
-      return launch_loop<Narrow<Element, kChunks, 32>>(args, stream);
+      return launch_loop<Narrow<Storage, 32>>(args, stream);
     case 64:
-      return launch_loop<Wide<Element, kChunks>>(args, stream);
+      return launch_loop<Wide<Storage>>(args, stream);
   }
   throw std::logic_error("no main loop takes this many rows");
+}
+
+template <class Source>
+void launch_plain(const LoopArguments<Source>& args, Stream stream) {
+  const Queries& q = args.results.q;
+  if (q.dtype == Dtype::kBfloat16) {
+    if (q.rope.data) return launch_attention<Plain<Bfloat16, 9>>(args, stream);
+    return launch_attention<Plain<Bfloat16, 8>>(args, stream);
+  }
+  if (q.rope.data) return launch_attention<Plain<Float16, 9>>(args, stream);
+  return launch_attention<Plain<Float16, 8>>(args, stream);
 }
 
 }  // namespace fmla

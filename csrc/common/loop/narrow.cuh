@@ -9,16 +9,18 @@
 
 namespace fmla {
 
-template <class Element_, int kChunks_, int kRows_>
+template <class Storage_, int kRows_>
 struct Narrow {
-  using Element = Element_;
-  static constexpr int kChunks = kChunks_, kRows = kRows_, kUpperStages = 2;
+  using Storage = Storage_;
+  using Element = typename Storage::Element;
+  static constexpr int kChunks = Storage::kChunks, kRows = kRows_, kUpperStages = 2;
+  static constexpr int kQueryBuffers = Storage::kEncoded ? 1 : 2;
   static constexpr bool kQueriesInRing = false, kTakesTurns = false;
   static constexpr int kLoaderRegisters = 128, kScoreRegisters = 128, kValueRegisters = 128;
 
   struct Buffers {
-    LowerSlab<kRows> lower_queries[2];
-    UpperSlab<kRows> upper_queries[2];
+    LowerSlab<kRows> lower_queries[kQueryBuffers];
+    UpperSlab<kRows> upper_queries[kQueryBuffers];
     // By stage, [row][warp]: a row's tokens are spread over the four warps.
     float4 maxima[kUpperStages][kRows], sums[kRows];
   };
@@ -40,26 +42,15 @@ struct Narrow {
 
     FMLA_DEVICE float& at(int r, int t) { return s_[index(r, t)]; }
 
-    FMLA_DEVICE void begin_upper(Buffers& buffers, int segment, AlongChannels keys) {
-      const AlongChannels queries = buffers.upper_queries[segment % 2].along_channels();
-      begin_products(s_);
-      multiply<Element, false>(s_, keys, queries);
-#pragma unroll
-      for (int step = 1; step < (kChunks - kHalfChunks) * kChunkSteps; ++step) {
-        multiply<Element>(s_, keys + step_offset(step), queries + step_offset(step));
-      }
-      commit_products();
-    }
+    FMLA_DEVICE auto& sums() { return s_; }
 
-    template <class NearEnd>
-    FMLA_DEVICE void finish_lower(Buffers& buffers, int segment, AlongChannels keys, NearEnd) {
-      const AlongChannels queries = buffers.lower_queries[segment % 2].along_channels();
-      resume_products();
-#pragma unroll
-      for (int step = 0; step < kHalfSteps; ++step) {
-        multiply<Element>(s_, keys + step_offset(step), queries + step_offset(step));
-      }
-      finish_products(s_);
+    // Issues product number `step` of a half.
+    template <Half kHalf, bool kAdd>
+    FMLA_DEVICE void add(Buffers& buffers, int segment, AlongChannels keys, int step) {
+      const int buffer = segment % kQueryBuffers;
+      const AlongChannels queries = kHalf == kUpper ? buffers.upper_queries[buffer].along_channels()
+                                                    : buffers.lower_queries[buffer].along_channels();
+      multiply<Element, kAdd>(s_, keys + step_offset(step), queries + step_offset(step));
     }
 
     // Also makes sure that every warp is done with the tile's keys.
@@ -121,7 +112,8 @@ struct Narrow {
       finish_products(o_);
     }
 
-    template <class T>
+    // `Result` is float, or a 16-bit format.
+    template <class Result, class T>
     FMLA_DEVICE void store(int r, T* target, bool live) const {
       if (!live) return;
       target += long_index(0);
@@ -131,7 +123,7 @@ struct Narrow {
         if constexpr (std::is_same_v<T, float>) {
           target[i / 2 * 64 + i % 2 * 8] = x;
         } else {
-          target[i / 2 * 64 + i % 2 * 8] = Element::pack(x, 0);
+          target[i / 2 * 64 + i % 2 * 8] = Result::pack(x, 0);
         }
       }
     }

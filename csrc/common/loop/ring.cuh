@@ -14,6 +14,7 @@ constexpr int kLowerStages = 2;
 constexpr int kValueWarps = 2 * kGroupWarps;
 
 FMLA_DEVICE void sync_score_group() { sync_threads<1, kGroupThreads>(); }
+FMLA_DEVICE void sync_load_group() { sync_threads<2, kGroupThreads>(); }
 
 constexpr int kChunkBytes = 128;  // 64 channels
 constexpr int kAtomBytes = 8 * kChunkBytes;
@@ -22,6 +23,10 @@ constexpr int kHalfChunks = kValueChunks / 2;
 constexpr int kStepBytes = 32;  // one product sums over 16 channels
 constexpr int kChunkSteps = kChunkBytes / kStepBytes;
 constexpr int kHalfSteps = kHalfChunks * kChunkSteps;
+
+constexpr int chunks_of(Half half, int key_chunks) {
+  return half == kUpper ? key_chunks - kHalfChunks : kHalfChunks;
+}
 
 using AlongChannels = Operand<Major::kInner>;
 using AlongTokens = Operand<Major::kOuter>;
@@ -62,6 +67,11 @@ constexpr int step_offset(int step) {
   return step / kChunkSteps * kAtomBytes + step % kChunkSteps * kStepBytes;
 }
 
+struct alignas(16) Destination {
+  Request request;
+  int slot;  // of the partial result, or Partials::kWhole
+};
+
 // What the loader says about a tile. The other warpgroups know nothing else of the cache.
 struct alignas(16) TileNote {
   union {
@@ -73,42 +83,48 @@ struct alignas(16) TileNote {
     uint32_t impossible;  // a length or page is out of range, so the request's result is NaN
   };
   int visible;  // query i of the request sees the first visible + i tokens
-  Request request;
-  int slot;   // of the partial result, or Partials::kWhole
+  Destination destination;
   bool last;  // of this block's tiles of the request
+  // Of an expanded tile: the power of two that its numbers count, and the last tile's over it.
+  float unit, unit_change;
 };
 
+// Counts the uses of a ring of stages.
 template <int kStages>
 struct Cursor {
-  int stage = 0, phase = 0;
+  uint32_t count = 0;
 
-  FMLA_DEVICE void advance() {
-    if (++stage == kStages) stage = 0, phase ^= 1;
-  }
-  FMLA_DEVICE int previous_stage() const { return stage ? stage - 1 : kStages - 1; }
+  FMLA_DEVICE int stage() const { return count % kStages; }
+  FMLA_DEVICE int previous_stage() const { return (count + kStages - 1) % kStages; }
+  FMLA_DEVICE int phase() const { return count / kStages % 2; }
+  FMLA_DEVICE void advance() { count = kStages == 2 || count + 1 < 2 * kStages ? count + 1 : 0; }
 };
+
+// Notes are indexed by the lower cursor's count, and written before their tile has a stage.
+constexpr int kNotes = 8;
 
 // Indexed by the upper stage, unless by a half and its stage.
 template <int kStages, int kRows>
 struct RingState {
-  TileNote notes[kStages];
+  TileNote notes[kNotes];
   float decay[kStages][kRows];       // the factor on a row's output before this tile is added
   float normaliser[kStages][kRows];  // the factor after it, if it is the last
-  Barrier filled[2][kStages];        // the half is in, and with the upper one its note
+  Barrier filled[2][kStages];        // the half is in, and so is the tile's note
   Barrier weighted[kStages];         // P and the factors are in
   Barrier turn[kStages];             // the tensor cores are free for the upper values
   Barrier drained[2][kStages];       // no block of the cluster needs the stage any more
+  Barrier queries_filled;            // where they do not come with a tile
   Barrier queries_used;              // a request's last scores are known
 
-  FMLA_DEVICE void init(int stage, int cluster) {
-    for (const Half half : {kLower, kUpper}) {
-      filled[half][stage].init(kGroupThreads + kGroupWarps);  // threads' copies, warps' boxes
-    }
+  FMLA_DEVICE TileNote& note(uint32_t tile_count) { return notes[tile_count % kNotes]; }
+
+  FMLA_DEVICE void init(int stage, int fillers, int cluster) {
+    for (const Half half : {kLower, kUpper}) filled[half][stage].init(fillers);
     weighted[stage].init(kGroupWarps);
     turn[stage].init(kGroupWarps);
     drained[kLower][stage].init(kGroupWarps * cluster);
     drained[kUpper][stage].init(kValueWarps * cluster);  // both halves read P
-    if (stage == 0) queries_used.init(kGroupWarps);
+    if (stage == 0) queries_filled.init(kGroupThreads), queries_used.init(kGroupWarps);
   }
 
   // Called by whole warps, each on behalf of `warps` of the value warps.

@@ -11,19 +11,16 @@
 
 #include "common/loop/ring.cuh"
 
-#ifndef RL
-#define RL 48
-#define RS 144
-#define RV 160
-#endif
 namespace fmla {
 
-template <class Element_, int kChunks_>
+template <class Storage_>
 struct Wide {
-  using Element = Element_;
-  static constexpr int kChunks = kChunks_, kRows = 64, kUpperStages = 3;
+  using Storage = Storage_;
+  using Element = typename Storage::Element;
+  static constexpr int kChunks = Storage::kChunks, kRows = 64;
+  static constexpr int kUpperStages = Storage::kEncoded ? 2 : 3, kQueryBuffers = 1;
   static constexpr bool kQueriesInRing = true, kTakesTurns = true;
-  static constexpr int kLoaderRegisters = RL, kScoreRegisters = RS, kValueRegisters = RV;
+  static constexpr int kScoreRegisters = kChunks > kValueChunks ? 144 : 128, kLoaderRegisters = 192 - kScoreRegisters, kValueRegisters = 160;
 
   struct Buffers {
     LowerSlab<kRows> lower_queries[1];
@@ -51,26 +48,17 @@ struct Wide {
       }
     }
 
-    FMLA_DEVICE void begin_upper(Buffers&, int, AlongChannels keys) {
-      begin_products(s_);
-      multiply<Element, false>(s_, q_[0], keys);
-#pragma unroll
-      for (int step = 1; step < kUpperSteps; ++step) {
-        multiply<Element>(s_, q_[step], keys + step_offset(step));
-      }
-      commit_products();
-    }
+    FMLA_DEVICE auto& sums() { return s_; }
 
-    template <class NearEnd>
-    FMLA_DEVICE void finish_lower(Buffers& buffers, int, AlongChannels keys, NearEnd near_end) {
-      const AlongChannels queries = buffers.lower_queries[0].along_channels();
-      resume_products();
-#pragma unroll
-      for (int step = 0; step < kHalfSteps; ++step) {
-        if (step == kHalfSteps - kStepsAfterTurn) near_end();
-        multiply<Element>(s_, queries + step_offset(step), keys + step_offset(step));
+    // Issues product number `step` of a half.
+    template <Half kHalf, bool kAdd>
+    FMLA_DEVICE void add(Buffers& buffers, int, AlongChannels keys, int step) {
+      if constexpr (kHalf == kUpper) {
+        multiply<Element, kAdd>(s_, q_[step], keys + step_offset(step));
+      } else {
+        const AlongChannels queries = buffers.lower_queries[0].along_channels();
+        multiply<Element, kAdd>(s_, queries + step_offset(step), keys + step_offset(step));
       }
-      finish_products(s_);
     }
 
     // Also makes sure that every warp is done with the tile's keys.
@@ -98,10 +86,6 @@ struct Wide {
 
    private:
     static constexpr int kUpperSteps = (kChunks - kHalfChunks) * kChunkSteps;
-#ifndef TURN
-#define TURN 4
-#endif
-    static constexpr int kStepsAfterTurn = TURN;  // covers the value warps' wake-up
 
     // This lane's address in the warp's 16 x 16 block number `step` of a chunk.
     static FMLA_DEVICE uint32_t matrix_offset(int step) {
@@ -134,6 +118,7 @@ struct Wide {
       finish_products(o_);
     }
 
+    template <class>
     FMLA_DEVICE void store(int r, float* target, bool live) {
       if (!live) return;
       float2* const pairs = reinterpret_cast<float2*>(target) + lane_id() % 4;
@@ -142,12 +127,13 @@ struct Wide {
     }
 
     // The four lanes of a row trade pairs until each has 16 consecutive bytes.
+    template <class Result>
     FMLA_DEVICE void store(int r, uint16_t* target, bool live) {
       uint4* const pieces = reinterpret_cast<uint4*>(target) + lane_id() % 4;
 #pragma unroll
       for (int k = 0; k < 8; ++k) {
         const auto pair = [&](int j) {
-          return Element::pack(at(r, 8 * k + 2 * j), at(r, 8 * k + 2 * j + 1));
+          return Result::pack(at(r, 8 * k + 2 * j), at(r, 8 * k + 2 * j + 1));
         };
         uint4 v{pair(0), pair(1), pair(2), pair(3)};
         trade(v.x, v.y, 1), trade(v.z, v.w, 1), trade(v.x, v.z, 2), trade(v.y, v.w, 2);

@@ -10,11 +10,28 @@ namespace fmla {
 // The encodings that createpolicy gives for a whole access.
 enum class L2Policy : uint64_t { kNormal = 0x1000000000000000, kEvictFirst = 0x12f0000000000000 };
 
+// For a pointer that the compiler cannot tell is global.
+FMLA_DEVICE int load_global(const int32_t* source) { return __ldca(source); }
+
 // Copies 16 bytes. Where `live` is false it writes zeros and reads nothing.
 FMLA_DEVICE void copy_async(uint32_t target, const void* source, bool live) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(live ? 16 : 0)
                : "memory");
+}
+
+FMLA_DEVICE void copy_async_8(uint32_t target, const void* source, bool live) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source),
+               "r"(live ? 8 : 0)
+               : "memory");
+}
+
+FMLA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Blocks until at most kInFlight of this thread's committed groups are unfinished.
+template <int kInFlight>
+FMLA_DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
 }
 
 // Where a box begins in a tensor map of a paged cache (encode_cache_map).

@@ -12,6 +12,14 @@ struct Bfloat16 {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  static FMLA_DEVICE float2 unpack(uint32_t pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+  // The larger magnitude in each half, under either sign.
+  static FMLA_DEVICE uint32_t larger(uint32_t a, uint32_t b) {
+    asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
 };
 
 struct Float16 {
@@ -19,6 +27,40 @@ struct Float16 {
     uint32_t pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+  }
+  static FMLA_DEVICE uint32_t product(uint32_t a, uint32_t b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+};
+
+// Each 8-bit format widens four codes to float16, which holds all their values exactly.
+struct E4m3 {
+  static FMLA_DEVICE uint2 widen(uint32_t codes) {
+    uint2 v;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(v.x), "=r"(v.y)
+        : "r"(codes));
+    return v;
+  }
+};
+
+struct E5m2 {
+  static FMLA_DEVICE uint2 widen(uint32_t codes) {
+    return {__byte_perm(codes, 0, 0x1404), __byte_perm(codes, 0, 0x3424)};
+  }
+};
+
+struct Int8 {
+  // The float16 with the bits 0x6400 + n is 1024 + n.
+  static FMLA_DEVICE uint2 widen(uint32_t codes) {
+    const uint32_t biased = codes ^ 0x80808080;
+    uint2 v{__byte_perm(biased, 0x64, 0x4140), __byte_perm(biased, 0x64, 0x4342)};
+    asm("sub.rn.f16x2 %0, %0, %2; sub.rn.f16x2 %1, %1, %2;"
+        : "+r"(v.x), "+r"(v.y)
+        : "r"(0x64806480));
+    return v;
   }
 };
 

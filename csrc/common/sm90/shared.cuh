@@ -11,6 +11,12 @@ FMLA_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The same pointer. Left to itself, the compiler derives the base of shared memory from a slow
+// special register wherever it is used.
+FMLA_DEVICE void* held_in_register(void* shared) {
+  return __cvta_shared_to_generic(uniform(shared_address(shared)));
+}
+
 FMLA_DEVICE uint4 load_shared(uint32_t address) {
   uint4 v;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"

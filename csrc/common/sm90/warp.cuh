@@ -14,6 +14,13 @@ constexpr unsigned kAllLanes = 0xffffffff;
 
 FMLA_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
 
+// For loops short of registers: what is derived from this is computed on the spot, not kept.
+FMLA_DEVICE uint32_t fresh_lane_id() {
+  uint32_t lane = lane_id();
+  asm volatile("" : "+r"(lane));
+  return lane;
+}
+
 template <class T>
 FMLA_DEVICE T from_lane(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
@@ -44,6 +51,8 @@ FMLA_DEVICE int64_t sum_over_warp(int64_t value) {
   return (int64_t{__reduce_add_sync(kAllLanes, high)} << kLowBits) +
          __reduce_add_sync(kAllLanes, low);
 }
+
+FMLA_DEVICE int max_over_warp(int value) { return __reduce_max_sync(kAllLanes, value); }
 
 // True in one lane of a converged warp.
 FMLA_DEVICE bool elect_lane() {

@@ -1,0 +1,13 @@
+// Sparse decode and prefill, and their kernels for 16-bit caches.
+#include "common/loop/kernel.cuh"
+#include "sparse/selected_tokens.cuh"
+
+namespace fmla {
+
+void launch_sparse(const SparseParams& params, Stream stream) {
+  const LoopArguments<SelectedTokens> args(params, 1);
+  if (params.format != Format::kPlain) return launch_encoded_sparse(args, stream);
+  launch_plain(args, stream);
+}
+
+}  // namespace fmla

@@ -1,0 +1,104 @@
+"""The native backend: the extension built from csrc/, and which calls it can take."""
+
+import importlib
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+
+from ...device import hardware
+from ...formats import Cache
+from ...params import (
+    MlaDecodeParams,
+    Params,
+    ScheduleParams,
+    SparseDecodeParams,
+    SparsePrefillParams,
+)
+from . import launch
+
+_TARGETS = {"sm90": "sm90a"}  # a GPU's architecture, and the build target that runs on it
+_DENSE_FORMATS = {"bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "int8", "v32"}
+_SPARSE_FORMATS = {"bf16", "fp16", "v32", "v4"}
+
+_extension: Any
+try:
+    _extension, _import_error = importlib.import_module("flash_mla_rocm._native"), ""
+except ImportError as error:
+    _extension, _import_error = None, str(error)
+
+
+def built_for() -> tuple[str, ...]:
+    """The architectures that the extension was built for, such as ("sm90a",)."""
+    return tuple(_extension.ARCH.split(";")) if _extension else ()
+
+
+@cache
+def _why_not_on(device: torch.device) -> str | None:
+    arch = hardware(device).arch
+    if arch not in _TARGETS:
+        return f"there are no native kernels for {arch}"
+    if _TARGETS[arch] in built_for():
+        return None
+    reason = f"the native kernels for {arch} were not built"
+    if _import_error:
+        reason += f" ({_import_error})"
+    warnings.warn(
+        f"flash_mla_rocm: {reason}. For full speed, put nvcc on PATH and run "
+        f"`FLASH_MLA_ROCM_ARCH={_TARGETS[arch]} pip install .` in the source tree.",
+        stacklevel=2,
+    )
+    return reason
+
+
+def why_not(params: Params) -> str | None:
+    if reason := _why_not_on(params.device_tensor.device):
+        return reason
+    if isinstance(params, MlaDecodeParams):
+        name = params.cache.format.name
+        if name in ("bf16", "fp16") and not (params.q_scale is None and params.k_scale is None):
+            return "there is no native kernel for a 16-bit cache with scales"
+        return _why_not_cache(params.cache, params.out.shape[3], _DENSE_FORMATS)
+    if isinstance(params, SparseDecodeParams):
+        caches = [selection.cache for selection in params.selections]
+    elif isinstance(params, SparsePrefillParams):
+        caches = [params.selection.cache]
+    else:
+        return None if isinstance(params, ScheduleParams) else "this call has no native kernel"
+    if caches[0].format is not caches[-1].format:
+        return "the two caches have different formats"
+    if caches[0].data.shape[2] != 1:
+        return "sparse attention is native only over one cache head"
+    reasons = (_why_not_cache(each, params.out.shape[-1], _SPARSE_FORMATS) for each in caches)
+    return next(filter(None, reasons), None)
+
+
+def _why_not_cache(cache: Cache, d_v: int, formats: set[str]) -> str | None:
+    name = cache.format.name
+    if name not in formats:
+        return f"there is no native kernel for the {name} format in this call"
+    if d_v != launch.VALUE_WIDTH or cache.channels not in (512, 576):
+        return f"the widths are {cache.channels}/{d_v}, not 576/512 or 512/512"
+    alignment = 8 if name == "v4" else 16
+    if not launch.rows_of(cache.data, alignment // cache.data.element_size()):
+        return f"the cache's tokens are not contiguous and aligned to {alignment} bytes"
+    return None
+
+
+def describe(params: Params) -> str:
+    if isinstance(params, ScheduleParams):
+        return f"scheduler, {params.sharing.parts} parts"
+    rows = params.device_tensor.shape[-2]
+    if isinstance(params, MlaDecodeParams):
+        rows = rows * launch.most_queries(params) // params.cache.data.shape[2]
+    block = _extension.block_rows(rows)
+    loop = f"{'wide' if block == 64 else 'narrow'} loop of {block} rows"
+    if not isinstance(params, MlaDecodeParams | SparseDecodeParams):
+        return f"{loop}, no splits"
+    parts = params.sharing.parts
+    return f"{loop}, {parts} parts, {'splits' if params.split and parts > 1 else 'no splits'}"
+
+
+def run(params: Params) -> None:
+    launch.Launch(_extension, params.device_tensor).start(params)

@@ -1,0 +1,172 @@
+"""Hands pointers, strides and a stream to the extension.
+
+The tuples here are the structs of csrc/params.h, field by field. None is a struct of zeros.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...device import hardware
+from ...formats import Cache, Packed
+from ...params import (
+    MlaDecodeParams,
+    Params,
+    ScheduleParams,
+    Selection,
+    Sharing,
+    SparseDecodeParams,
+    SparsePrefillParams,
+    sharing,
+)
+
+VALUE_WIDTH = 512
+_DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float8_e4m3fn: 2}
+_FORMATS = {"bf16": 0, "fp16": 0, "fp8_e4m3": 1, "fp8_e5m2": 2, "int8": 3, "v32": 4, "v4": 5}
+
+Struct = tuple[Any, ...]
+
+
+def rows_of(tensor: Tensor, piece: int) -> Struct | None:
+    """The pointer and outer strides of a 4-D tensor, if its rows are aligned to `piece` elements."""
+    pointer = tensor.data_ptr()
+    first, second, third, last = tensor.stride()
+    if (first | second | third) % piece:
+        sizes = tensor.shape  # the stride of an axis of size 1 means nothing
+        first, second, third = (tensor.stride(i) * (sizes[i] > 1) for i in range(3))
+    if last != 1 or (first | second | third) % piece or pointer % (piece * tensor.element_size()):
+        return None
+    return pointer, first, second, third
+
+
+def most_queries(params: MlaDecodeParams) -> int:
+    return params.ragged.max_queries if params.ragged else params.out.shape[1]
+
+
+def _vector(tensor: Tensor | None) -> Struct | None:
+    return None if tensor is None else (tensor.data_ptr(), int(tensor.shape[0] > 1))
+
+
+def _paged_cache(cache: Cache) -> Struct:
+    data, stored = cache
+    pages, page_size, _, _ = data.shape
+    page, token, head, _ = data.stride()
+    if isinstance(stored, Packed) and stored.split:
+        token = stored.data_row_bytes
+    size = data.element_size()
+    return data.data_ptr(), pages, page_size, page * size, token * size, head * size
+
+
+def _selection(selection: Selection) -> Struct:
+    cache, indices, lengths = selection
+    rows = (indices.data_ptr(), *indices.stride())
+    return _paged_cache(cache), rows, indices.shape[2], _vector(lengths)
+
+
+class Launch:
+    """One call. It holds the scratch, and any copies, until the kernels are in the stream."""
+
+    __slots__ = ("_extension", "_held", "_stream")
+
+    def __init__(self, extension: Any, device_tensor: Tensor) -> None:
+        device = device_tensor.get_device()
+        self._extension = extension
+        self._stream = device, torch._C._cuda_getCurrentRawStream(device)
+        self._held: list[Tensor] = []
+
+    def start(self, params: Params) -> None:
+        if isinstance(params, MlaDecodeParams):
+            self._mla_decode(params)
+        elif isinstance(params, SparseDecodeParams):
+            self._sparse(params, None)
+        elif isinstance(params, SparsePrefillParams):
+            self._sparse(_as_decode(params), params.max_logits)
+        else:
+            assert isinstance(params, ScheduleParams)
+            lengths, cut, plan, num_splits = params
+            struct = (lengths.data_ptr(), len(lengths), *cut, plan.data_ptr(), num_splits.data_ptr())
+            self._extension.schedule(struct, self._stream)
+
+    def _mla_decode(self, params: MlaDecodeParams) -> None:
+        q, q_pe, cache, table, lengths, scale, causal, cut, plan, split, out, lse = params[:12]
+        q_scale, k_scale, cap, ragged = params[12:]
+        _, s_q, h_q, _ = out.shape
+        h_kv = cache.data.shape[2]
+        starts = None
+        if ragged:
+            starts = ragged.query_starts.data_ptr(), ragged.page_starts.data_ptr(), s_q
+            s_q = ragged.max_queries
+        target, results = self._results(out, lse)
+        struct = (
+            (*self._types(q, out), s_q, h_kv, h_q // h_kv, scale, *self._query(q, q_pe), *results),
+            (_vector(q_scale), _vector(k_scale), cap, None, 0),
+            _FORMATS[cache.format.name],
+            _paged_cache(cache),
+            (table.data_ptr(), table.shape[1], *table.stride()),
+            lengths.data_ptr(),
+            starts,
+            causal,
+            (lengths.shape[0], *cut, split, 0 if plan is None else plan.data_ptr()),
+            self._scratch(lse, s_q * h_q // h_kv, h_kv, cut) if split else 0,
+        )
+        self._extension.mla_decode(struct, self._stream)
+        if target is not out:
+            out.copy_(target)
+
+    def _sparse(self, params: SparseDecodeParams, max_logits: Tensor | None) -> None:
+        q, selections, sink, scale, cut, plan, split, out, lse = params
+        b, s_q, h_q, _ = out.shape
+        target, results = self._results(out, lse)
+        struct = (
+            (*self._types(q, out), s_q, 1, h_q, scale, *self._query(q, None), *results),
+            (None, None, 0.0, _vector(sink), 0 if max_logits is None else max_logits.data_ptr()),
+            _FORMATS[selections[0].cache.format.name],
+            _selection(selections[0]),
+            _selection(selections[1]) if len(selections) > 1 else None,
+            (b * s_q, *cut, split, 0 if plan is None else plan.data_ptr()),
+            self._scratch(lse, h_q, 1, cut) if split else 0,
+        )
+        self._extension.sparse(struct, self._stream)
+        if target is not out:
+            out.copy_(target)
+
+    @staticmethod
+    def _types(q: Tensor, out: Tensor) -> tuple[int, int]:
+        return _DTYPES[q.dtype], _DTYPES[out.dtype]
+
+    def _aligned(self, tensor: Tensor) -> tuple[Tensor, Struct]:
+        """A query or output whose rows the kernels can reach, 8 elements at a time; or a copy."""
+        if rows := rows_of(tensor, 8):
+            return tensor, rows
+        self._held.append(tensor.clone(memory_format=torch.contiguous_format))
+        return self._aligned(self._held[-1])
+
+    def _query(self, q: Tensor, q_pe: Tensor | None) -> tuple[Struct, Struct | None]:
+        nope = self._aligned(q)[1]
+        if q_pe is not None:
+            return nope, self._aligned(q_pe)[1] if q_pe.shape[3] else None
+        if q.shape[3] == VALUE_WIDTH:
+            return nope, None
+        return nope, (nope[0] + VALUE_WIDTH * q.element_size(), *nope[1:])
+
+    def _results(self, out: Tensor, lse: Tensor) -> tuple[Tensor, tuple[Struct, Struct]]:
+        target, rows = self._aligned(out)
+        batch, head, query = lse.stride()
+        return target, (rows, (lse.data_ptr(), batch, query, head))
+
+    def _scratch(self, lse: Tensor, rows: int, cache_heads: int, cut: Sharing) -> int:
+        if cut.parts == 1:
+            return 0
+        scratch = lse.new_empty(self._extension.scratch_bytes(rows, cache_heads, cut.parts) // 4)
+        self._held.append(scratch)
+        return scratch.data_ptr()
+
+
+def _as_decode(params: SparsePrefillParams) -> SparseDecodeParams:
+    """Prefill over one cache head is the decode of a batch of single queries, never split."""
+    q, selection, sink, scale, out, _, lse = params
+    cut = sharing(q.shape[1], 1, hardware(q.device).processors)
+    return SparseDecodeParams(
+        q[:, None], (selection,), sink, scale, cut, None, False, out[:, None], lse[..., None]
+    )
