@@ -1,6 +1,10 @@
 """How near a result must be to the oracle's, and failures that say where it is not."""
 
+from typing import NamedTuple
+
 import torch
+
+from .storage import HALVES, PACKED
 
 # Rounding the weights and the output to bfloat16 costs about 1.7e-3 each, or 2.3e-3 together.
 # float16 has three more bits.
@@ -17,14 +21,39 @@ def unit_roundoff(dtype):
     return torch.finfo(dtype).eps / 2
 
 
-def assert_matches(result, exact, lengths=None, *, normal=True):
+class Bounds(NamedTuple):
+    unit: float  # of the roundings that may reach an output
+    relative_l2: float
+    lse_absolute: float = LSE_ABSOLUTE
+
+
+_HALF = {dtype: Bounds(unit_roundoff(dtype), limit) for dtype, limit in RELATIVE_L2.items()}
+# Over a quantised cache, a float16 query is promised what a bfloat16 one is.
+_QUANTISED = _HALF[torch.bfloat16]
+# A number times a float32 scale may be rounded to float16, which moves a score by about 4e-4.
+# An error in lse is a relative error in the weight that a merge gives, so it has out's bound.
+_ROUNDED_SCORES = _QUANTISED._replace(lse_absolute=_QUANTISED.relative_l2)
+# FP8 tensor cores add in less than float32.
+FP8_QUERY = _ROUNDED_SCORES
+
+
+def bounds_for(q_dtype, *formats):
+    """The bounds of a call with this query over caches of these formats."""
+    if q_dtype.itemsize == 1:
+        return FP8_QUERY
+    if any(name in PACKED and PACKED[name].scales == "float32" for name in formats):
+        return _ROUNDED_SCORES
+    return _HALF[q_dtype] if HALVES.keys() >= set(formats) else _QUANTISED
+
+
+def assert_matches(result, exact, lengths=None, *, normal=True, bounds=None):
     """Compares `(out, lse)` with the oracle's: by element, by row and as a whole.
 
     The last bound is an average over roundings, so holds only for `normal` inputs.
     """
     (out, lse), (exact_out, exact_lse) = result, exact
     assert out.shape == exact_out.shape
-    unit = unit_roundoff(out.dtype)
+    unit, relative_l2, lse_absolute = bounds or _HALF[out.dtype]
     error = (out - exact_out).abs_()
     row_error, row_norm = error.norm(dim=-1, keepdim=True), exact_out.norm(dim=-1, keepdim=True)
     row_rms = row_norm * out.shape[-1] ** -0.5
@@ -38,12 +67,16 @@ def assert_matches(result, exact, lengths=None, *, normal=True):
         problems = _describe(
             "row error", row_error > limit, _OUT_AXES[:3], row_error, limit, lengths
         )
-    problems += _lse_problems(lse, exact_lse, lengths)
+    problems += _lse_problems(lse, exact_lse, lengths, lse_absolute)
     total_error, total = row_error.norm().item(), row_norm.norm().item()
-    if normal and not total_error <= RELATIVE_L2[out.dtype] * total:
+    if normal and not total_error <= relative_l2 * total:
         relative = total_error / total if total else torch.inf
-        problems.append(f"relative L2 error {relative:.3e}, limit {RELATIVE_L2[out.dtype]:.1e}")
+        problems.append(f"relative L2 error {relative:.3e}, limit {relative_l2:.1e}")
     _raise_if_any(problems)
+
+
+def assert_max_logits(got, exact, bounds):
+    _raise_if_any(_lse_problems(got, exact, None, bounds.lse_absolute, "max_logits"))
 
 
 def assert_means(result, means, counts):
@@ -73,10 +106,10 @@ def assert_same_bits(result, other):
     _raise_if_any(problems)
 
 
-def _lse_problems(lse, exact, lengths=None):
+def _lse_problems(lse, exact, lengths=None, absolute=LSE_ABSOLUTE, name="lse"):
     assert (lse.shape, lse.dtype) == (exact.shape, torch.float32)
-    close = torch.isclose(lse.double(), exact, rtol=LSE_RELATIVE, atol=LSE_ABSOLUTE)
-    return _describe("lse", ~close, _LSE_AXES, lse, exact, lengths)
+    close = torch.isclose(lse.double(), exact, rtol=LSE_RELATIVE, atol=absolute)
+    return _describe(name, ~close, _LSE_AXES, lse, exact, lengths)
 
 
 def _raise_if_any(problems):

@@ -9,7 +9,7 @@ import torch
 from flash_mla_rocm import flash_mla_with_kvcache, get_mla_metadata
 
 from . import oracle
-from .accuracy import assert_matches
+from .accuracy import assert_matches, bounds_for
 from .poison import poisoned_allocations
 
 UNUSED_PAGE = 2147480000
@@ -29,8 +29,26 @@ each_loop = each("h_q", [16, 32, 64, 128])
 narrow_and_wide = each("h_q", [16, 128])
 
 
+class Call:
+    """What every kind of case shares. Its `call` puts nothing but the call on the stream."""
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    def decode(self, plan=None, **overrides):
+        with poisoned_allocations(self.q.device):
+            return self.call(plan, **overrides)
+
+    @property
+    def out_dtype(self):
+        return torch.bfloat16 if self.q.dtype.itemsize == 1 else self.q.dtype
+
+    def nan_out(self):
+        return self.q.new_full((*self.q.shape[:3], self.d_v), torch.nan, dtype=self.out_dtype)
+
+
 @dataclass(repr=False, eq=False)
-class Case:
+class Case(Call):
     q: torch.Tensor
     cache: torch.Tensor
     table: torch.Tensor
@@ -38,9 +56,6 @@ class Case:
     d_v: int = 512
     scale: float = MODEL_SCALE
     causal: bool = False
-
-    def but(self, **changes):
-        return replace(self, **changes)
 
     def with_lengths(self, lengths):
         return self.but(lengths=int32(lengths, self.q.device))
@@ -69,9 +84,8 @@ class Case:
             "causal": self.causal,
         }
 
-    def decode(self, plan=None, **overrides):
-        with poisoned_allocations(self.q.device):
-            return flash_mla_with_kvcache(**self.arguments(plan) | overrides)
+    def call(self, plan=None, **overrides):
+        return flash_mla_with_kvcache(**self.arguments(plan) | overrides)
 
     def exact(self):
         return oracle.dense_decode(
@@ -81,11 +95,11 @@ class Case:
     def check(self, result=None, *, normal=True):
         """Compares a result, by default that of `decode()`, with the oracle's."""
         result = result or self.decode()
-        assert (result[0].dtype, result[0].device) == (self.q.dtype, self.q.device)
-        assert_matches(result, self.exact(), self.lengths, normal=normal)
+        assert (result[0].dtype, result[0].device) == (self.out_dtype, self.q.device)
+        assert_matches(result, self.exact(), self.lengths, normal=normal, bounds=self.bounds())
 
-    def nan_out(self):
-        return self.q.new_full((*self.q.shape[:3], self.d_v), torch.nan)
+    def bounds(self):
+        return bounds_for(self.q.dtype)
 
     def live_tokens(self):
         """The request, the position in it, and the cache index (page, offset) of every token."""
@@ -164,5 +178,5 @@ def random_lengths(b, longest, seed=0):
 
 def one_row_plan(case):
     """What vLLM writes to ask that no request be split: every request in one part."""
-    b, device = len(case.lengths), case.q.device
+    b, device = len(case.q), case.q.device
     return int32([0, 0, b - 1, 2**30, 0, 0, 0, 0], device)[None], int32([0] * (b + 1), device)

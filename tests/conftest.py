@@ -1,5 +1,6 @@
 """Fixtures that run a test once on each backend, and skip it where the hardware is missing."""
 
+import fcntl
 import importlib.util
 import os
 from typing import NamedTuple
@@ -9,7 +10,14 @@ import torch
 
 from flash_mla_rocm import use_backend
 
-pytest.register_assert_rewrite("tests.accuracy", "tests.cases")
+pytest.register_assert_rewrite(
+    "tests.accuracy",
+    "tests.cases",
+    "tests.execution",
+    "tests.mistakes",
+    "tests.quantized_cases",
+    "tests.sparse_cases",
+)
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -106,6 +114,30 @@ def gpu_backend(request):
 def native_backend(request):
     """For sweeps of the native kernels' paths, at each point of which Triton would compile."""
     yield from _forced(request.param)
+
+
+@pytest.fixture(params=[_REFERENCE, _NATIVE] if HAS_GPU else [_REFERENCE, _TRITON, _NATIVE])
+def sweep_backend(request):
+    """For small cases that would each compile a Triton kernel: Triton only when interpreted."""
+    yield from _forced(request.param)
+
+
+@pytest.fixture(params=[_REFERENCE] if HAS_GPU else [_REFERENCE, _TRITON])
+def cpu_backend(request):
+    """`sweep_backend` for the calls that have no native kernel."""
+    yield from _forced(request.param)
+
+
+@pytest.fixture
+def huge(gpu_backend, tmp_path_factory):
+    """The device, for a test that takes about 10 GB. Such tests take turns across workers."""
+    with open(tmp_path_factory.getbasetemp().parent / "huge-gpu-test.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+            pytest.skip("needs 12 GiB of free GPU memory")
+        yield gpu_backend.device
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu, id="cuda")])

@@ -8,20 +8,23 @@ import torch
 _GROUP_ELEMENTS = 2**24  # of the largest float64 temporary, unless one request is larger
 
 
-def attend(q, keys, visible, scale, d_v):
+def attend(q, keys, visible, scale, d_v, cap=0.0):
     """Attends `q [n, s_q, h_q, d]` to the `visible [n, s_q, t]` of `keys [n, t, h_kv, d]`.
 
-    Returns `out [n, s_q, h_q, d_v]` and the natural `lse [n, h_q, s_q]`; 0 and +inf for a row
-    that sees nothing. A key that no query sees may hold anything.
+    Returns `out [n, s_q, h_q, d_v]`, the natural `lse [n, h_q, s_q]` and the largest scores in
+    that shape; 0, +inf and -inf for a row that sees nothing. A key that no query sees may hold
+    anything.
     """
     keys = keys.double().masked_fill(~visible.any(1)[:, :, None, None], 0)
     grouped = q.double().unflatten(2, (keys.shape[2], -1))
     scores = torch.einsum("nshgd,nthd->nshgt", grouped, keys) * scale
+    if cap:
+        scores = cap * (scores / cap).tanh()
     scores.masked_fill_(~visible[:, :, None, None], -torch.inf)
     lse = scores.logsumexp(-1).masked_fill(~visible.any(2)[:, :, None, None], torch.inf)
     weights = (scores - lse[..., None]).exp()
     out = torch.einsum("nshgt,nthd->nshgd", weights, keys[..., :d_v])
-    return out.flatten(2, 3), lse.flatten(2, 3).transpose(1, 2)
+    return out.flatten(2, 3), *(x.flatten(2, 3).transpose(1, 2) for x in (lse, scores.amax(-1)))
 
 
 def gather_pages(cache, table, lengths, tokens):
@@ -38,7 +41,7 @@ def causal_mask(lengths, s_q, tokens):
     return torch.arange(tokens, device=lengths.device) <= last_seen[:, :, None]
 
 
-def dense_decode(q, cache, table, lengths, d_v, scale, causal):
+def dense_decode(q, cache, table, lengths, d_v, scale, causal, cap=0.0):
     b, s_q, h_q, d = q.shape
     out = q.new_zeros((b, s_q, h_q, d_v), dtype=torch.float64)
     lse = q.new_full((b, h_q, s_q), torch.inf, dtype=torch.float64)
@@ -48,8 +51,43 @@ def dense_decode(q, cache, table, lengths, d_v, scale, causal):
         visible = exists[:, None].expand(-1, s_q, -1)
         if causal:
             visible = visible & causal_mask(lengths[group], s_q, tokens)
-        out[group], lse[group] = attend(q[group], keys, visible, scale, d_v)
+        out[group], lse[group], _ = attend(q[group], keys, visible, scale, d_v, cap)
     return out, lse
+
+
+def gather_slots(cache, indices, lengths):
+    """The keys that `indices [n, topk]` name, `[n, topk, h_kv, d]`, and which of them count."""
+    tokens = cache.flatten(0, 1)
+    counts = (indices >= 0) & (indices < len(tokens))
+    if lengths is not None:
+        counts &= torch.arange(indices.shape[1], device=indices.device) < lengths[:, None]
+    return tokens[indices.long() * counts], counts
+
+
+def sparse_attention(q, selections, scale, d_v, sink):
+    """`attend` for selections of `(cache, indices [b, s_q, topk], lengths [b] or None)`."""
+    b, s_q, h_q, d = q.shape
+    queries = q.flatten(0, 1)[:, None]
+    lists = [
+        (cache, indices.flatten(0, 1), None if lengths is None else lengths.repeat_interleave(s_q))
+        for cache, indices, lengths in selections
+    ]
+    per_query = sum(cache.shape[2] * indices.shape[1] for cache, indices, _ in lists) + h_q
+    results = []
+    for group in torch.arange(b * s_q, device=q.device).split(
+        _GROUP_ELEMENTS // per_query // d + 1
+    ):
+        gathered = [
+            gather_slots(cache, indices[group], None if lengths is None else lengths[group])
+            for cache, indices, lengths in lists
+        ]
+        keys, visible = (torch.cat(parts, 1) for parts in zip(*gathered, strict=True))
+        results.append(attend(queries[group], keys, visible[:, None], scale, d_v))
+    out, lse, largest = (torch.cat(parts) for parts in zip(*results, strict=True))
+    out, lse, largest = out.view(b, s_q, h_q, d_v), lse.view(b, s_q, h_q), largest.view(b, s_q, h_q)
+    if sink is not None:
+        out *= (lse - sink.double()).sigmoid().masked_fill(lse == torch.inf, 0)[..., None]
+    return out, lse.transpose(1, 2), largest.transpose(1, 2)
 
 
 def _similar_lengths(lengths, elements_per_token, elements_per_request):

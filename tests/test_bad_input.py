@@ -11,61 +11,26 @@ from flash_mla_rocm import (
 )
 
 from .cases import int32, make_case
-
-
-def elsewhere(tensor):
-    return tensor.to("cpu" if tensor.is_cuda else "meta")
-
-
-def with_gradient(tensor):
-    return tensor.clone().requires_grad_()
-
-
-def each_mistake(**mistakes):
-    """Takes, for each argument, `{id: (error, what to make of the right value)}`."""
-    return pytest.mark.parametrize(
-        ("name", "error", "spoil"),
-        [
-            pytest.param(name, *mistake, id=f"{name}-{label}")
-            for name, labelled in mistakes.items()
-            for label, mistake in labelled.items()
-        ],
-    )
-
-
-ANY_TENSOR = {
-    "list": (TypeError, lambda x: [1, 2]),
-    "float32": (TypeError, lambda x: x.float()),
-    "extra_axis": (ValueError, lambda x: x[None]),
-}
-PLACED = ANY_TENSOR | {"device": (ValueError, elsewhere)}
-REQUIRED = {"none": (TypeError, lambda x: None)}
-LIKE_Q = PLACED | {
-    "other_half": (TypeError, lambda x: x.half()),
-    "gradient": (ValueError, with_gradient),
-}
-FEWER_ROWS = {"fewer_rows": (ValueError, lambda x: x[:-1])}
-MORE_ROWS = {"more_rows": (ValueError, lambda x: torch.cat([x, x]))}
-NARROWER = {"narrower": (ValueError, lambda x: x[..., :-1])}
-COUNT = REQUIRED | {
-    "zero": (ValueError, lambda x: 0),
-    "negative": (ValueError, lambda x: -x),
-    "float": (TypeError, float),
-}
-FLAG = {"text": (TypeError, lambda x: "no"), "scale": (TypeError, lambda x: 0.1)}
+from .mistakes import (
+    ANY_TENSOR,
+    COUNT,
+    FEWER_ROWS,
+    FLAG,
+    LIKE_Q,
+    MORE_ROWS,
+    NARROWER,
+    PLACED,
+    REQUIRED,
+    assert_refused,
+    each_mistake,
+    with_gradient,
+)
 
 
 @pytest.fixture
 def arguments(backend):
     case = make_case(backend.device, [70, 5], h_q=4, s_q=2, h_kv=2)
     return case.arguments() | {"out": case.nan_out()}
-
-
-def assert_refused(function, arguments, name, error, value):
-    out = arguments["out"]
-    with pytest.raises(error, match=rf"^{name}\b"):
-        function(**arguments | {name: value})
-    assert out.isnan().all()
 
 
 @each_mistake(
@@ -131,8 +96,7 @@ def test_out_must_not_be_an_input(arguments, name):
     ["attn_sink", "extra_k_cache", "extra_indices_in_kvcache", "topk_length", "extra_topk_length"],
 )
 def test_a_sparse_option_is_not_ignored_by_a_dense_call(arguments, name):
-    errors = (ValueError, NotImplementedError)
-    assert_refused(flash_mla_with_kvcache, arguments, name, errors, arguments["cache_seqlens"])
+    assert_refused(flash_mla_with_kvcache, arguments, name, ValueError, arguments["cache_seqlens"])
 
 
 def test_out_is_keyword_only(arguments):

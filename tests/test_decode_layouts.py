@@ -4,45 +4,8 @@ import pytest
 import torch
 
 from .accuracy import assert_same_bits
-from .cases import UNUSED_PAGE, each, make_case, narrow_and_wide
-
-GUARD = 77
-
-
-def padded(axis, before, after):
-    """A layout with unused entries on both sides of an axis."""
-
-    def lay_out(tensor, filler):
-        shape = list(tensor.shape)
-        shape[axis] += before + after
-        return tensor.new_full(shape, filler).narrow(axis, before, tensor.shape[axis])
-
-    return lay_out
-
-
-def interleaved(axis):
-    """A layout in which each entry of an axis lies between those of two other tensors."""
-
-    def lay_out(tensor, filler):
-        shape = list(tensor.shape)
-        shape.insert(axis + 1, 3)
-        return tensor.new_full(shape, filler).select(axis + 1, 1)
-
-    return lay_out
-
-
-def swapped(first, second):
-    def lay_out(tensor, filler):
-        return tensor.new_full(tensor.transpose(first, second).shape, filler).transpose(
-            first, second
-        )
-
-    return lay_out
-
-
-def moved(tensor, layout):
-    filler = torch.nan if tensor.is_floating_point() else UNUSED_PAGE
-    return layout(tensor, filler).copy_(tensor)
+from .cases import each, make_case, narrow_and_wide
+from .layouts import guarded, interleaved, moved, padded, swapped
 
 
 def each_layout(**layouts):
@@ -118,11 +81,8 @@ def test_a_query_and_a_table_broadcast_over_the_batch(backend, h_q):
 @each("axis", [0, 2, 3])
 def test_nothing_is_written_beside_out(backend, axis, h_q):
     case = make_case(backend.device, [130, 0, 7], h_q=h_q)
-    out = padded(axis, 8, 64)(case.nan_out(), GUARD)
-    case.check(case.decode(out=out.fill_(torch.nan)))
-    out.fill_(GUARD)
-    overwritten = (out._base != GUARD).nonzero()
-    assert not len(overwritten), f"{len(overwritten)} guards overwritten, from {overwritten[0]}"
+    with guarded(case.nan_out(), axis) as out:
+        case.check(case.decode(out=out))
 
 
 @each_unaligned_layout

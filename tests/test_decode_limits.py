@@ -1,29 +1,11 @@
 """Caches, batches and contexts past the limits of 32-bit offsets, grids and split counts."""
 
-import fcntl
-
 import pytest
 import torch
 
-from flash_mla_rocm import flash_mla_with_kvcache
-
 from .accuracy import assert_means
 from .cases import each, each_loop, make_case, narrow_and_wide, random_lengths
-
-SCRATCH_PER_PROCESSOR = 512 * 1024
-HOPPER_PROCESSORS = 132  # so 66 MiB
-
-
-@pytest.fixture
-def huge(gpu_backend, tmp_path_factory):
-    """The device, for a test that takes about 10 GB. Such tests take turns across workers."""
-    with open(tmp_path_factory.getbasetemp().parent / "huge-gpu-test.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info()[0] < 12 * 2**30:
-            pytest.skip("needs 12 GiB of free GPU memory")
-        yield gpu_backend.device
-        torch.cuda.empty_cache()
+from .execution import assert_scratch_is_bounded
 
 
 @each("page_size", [64, 1])
@@ -88,17 +70,6 @@ def test_a_long_context(gpu_backend, h_q):
     case = make_case(gpu_backend.device, [262_144], h_q=h_q)
     case.check()
     assert_means(case.averaging(lambda t: t >= 131_072).decode(), 0.5, 262_144)
-
-
-def assert_scratch_is_bounded(case):
-    device, arguments = case.q.device, case.arguments()
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
-    out, lse = flash_mla_with_kvcache(**arguments)
-    peak = torch.cuda.memory_stats(device)["requested_bytes.all.peak"]
-    scratch = peak - before - out.nbytes - lse.nbytes
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    assert scratch <= SCRATCH_PER_PROCESSOR * max(processors, HOPPER_PROCESSORS)
 
 
 @pytest.mark.parametrize(

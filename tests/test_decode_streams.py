@@ -5,56 +5,14 @@ import statistics
 import pytest
 import torch
 
-from flash_mla_rocm import flash_mla_with_kvcache, get_mla_metadata
+from flash_mla_rocm import get_mla_metadata
 
 from .accuracy import assert_means, assert_same_bits
 from .cases import each, each_loop, int32, make_case, narrow_and_wide, random_lengths
-from .poison import poison_free_blocks
+from .execution import Captured, assert_repeatable, each_planning, planner, synchronising_forbidden
 
 UNEVEN = [5000, *random_lengths(60, 700)]
 STALE_PLAN_SLOWDOWN = 1.3
-
-each_planning = pytest.mark.parametrize("planning", ["outside", "inside", "object"])
-
-
-def decode(case, plan=None):
-    """Unlike `Case.decode`, puts nothing else on the stream."""
-    return flash_mla_with_kvcache(**case.arguments(plan))
-
-
-class Captured:
-    """A graph of `calls` decode calls. `plan` is called inside it, once."""
-
-    def __init__(self, case, plan, calls=1):
-        decode(case, plan())  # compiles
-        self.inputs = case, plan
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
-            made = plan()
-            for _ in range(calls):
-                self.result = decode(case, made)
-
-    def replay(self):
-        for tensor in self.result:
-            tensor.fill_(torch.nan)
-        self.graph.replay()
-        return self.result
-
-    def milliseconds(self):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self.graph.replay()  # keeps the GPU busy while the host queues the timed one
-        start.record()
-        self.graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end)
-
-
-def planner(case, planning):
-    if planning == "outside":
-        plan = case.plan()
-        return lambda: plan
-    return case.plan if planning == "inside" else get_mla_metadata
 
 
 @each_planning
@@ -96,17 +54,13 @@ def test_a_stale_plan_is_nearly_as_fast_as_a_fresh_one(gpu_backend, lengths, pla
     assert ratio <= STALE_PLAN_SLOWDOWN
 
 
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @narrow_and_wide
 def test_nothing_synchronises(gpu_backend, h_q):
     case = make_case(gpu_backend.device, UNEVEN, h_q=h_q)
     int64 = case.but(table=case.table.long(), lengths=case.lengths.long())
-    expected = decode(case)  # compiles
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        results = [decode(case), decode(case, get_mla_metadata()), decode(int64)]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    expected = case.call()  # compiles
+    with synchronising_forbidden():
+        results = [case.call(), case.call(get_mla_metadata()), int64.call()]
     for result in results:
         assert_same_bits(result, expected)
 
@@ -115,17 +69,7 @@ def test_nothing_synchronises(gpu_backend, h_q):
 @each("page_size", [64, 61])
 def test_the_same_call_gives_the_same_bits(gpu_backend, page_size, h_q):
     case = make_case(gpu_backend.device, UNEVEN, h_q=h_q, page_size=page_size)
-    first = case.decode()
-    case.check(first)
-    last_different = first
-    for _ in range(200):
-        poison_free_blocks(gpu_backend.device)
-        result = decode(case)
-        differs = (result[0] != first[0]).any() | (result[1] != first[1]).any()
-        # Chosen on the device: a host that waited would leave the GPU idle between calls.
-        pairs = zip(result, last_different, strict=True)
-        last_different = [torch.where(differs, new, old) for new, old in pairs]
-    assert_same_bits(last_different, first)
+    assert_repeatable(case, 200)
 
 
 @narrow_and_wide
@@ -137,7 +81,7 @@ def test_a_call_sees_what_the_one_before_it_wrote(gpu_backend, h_q):
     def chain(between):
         q = case.q
         for _ in range(8):
-            q, lse = decode(case.but(q=q), plan)
+            q, lse = case.but(q=q).call(plan)
             between()
         return q, lse
 
@@ -173,7 +117,7 @@ def test_two_streams_at_once(gpu_backend, heads):
     for _ in range(10):
         for case, stream, expected in zip(cases, streams, alone, strict=True):
             with torch.cuda.stream(stream):
-                results.append((decode(case), expected))
+                results.append((case.call(), expected))
     torch.cuda.synchronize()
     for result, expected in results:
         assert_same_bits(result, expected)
@@ -187,7 +131,7 @@ def test_a_call_runs_on_the_current_stream(gpu_backend):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)
         late.q.copy_(case.q)
-        result = decode(late)
+        result = late.call()
     torch.cuda.synchronize()
     assert_same_bits(result, expected)
 
