@@ -18,6 +18,11 @@ pytestmark = pytest.mark.compile
 SHARED_KIB = {"gfx942": 64, "gfx950": 160, "sm80": 163, "sm90": 227, "sm100": 227, "sm120": 99}
 
 
+def allowed_spill(kernel):
+    """In bytes a thread. The sparse case holds a step's values twice, for its float32 scales."""
+    return 384 if kernel["kernel"] == "sparse_kernel" else 64
+
+
 def compiled(arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     process = subprocess.run(
@@ -38,7 +43,7 @@ def test_kernels_compile_once_and_fit(arch):
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[arch] * 1024] == []
 
     usual = [kernel for kernel in kernels if kernel["call"] == "resized"]
-    assert [kernel for kernel in usual if kernel["spilled"] > 64] == []
+    assert [kernel for kernel in usual if kernel["spilled"] > allowed_spill(kernel)] == []
     variants = defaultdict(set)
     for kernel in usual:
         variants[kernel["kernel"]].add(kernel["hash"])

@@ -149,7 +149,7 @@ def write_cache_kernel(
     values = _load_new(front, back, outer, inner, present, blocks.numbers, 0)
     if cache.group > 0:
         values = _scale_groups(values, cache, tokens, scaling)
-    elif cache.data.dtype.element_ty == tl.uint8:
+    elif cache.code != "bf16" and cache.code != "fp16":
         divisor = load_optional(scale, scale_stride, tl.zeros([], tl.int32), True, 1.0)
         values = tl.div_rn(values.to(tl.float32), divisor)
     stored = encode(values, cache.code)

@@ -86,7 +86,7 @@ def _encode_narrow(values: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     else:
         tl.static_assert(CODE == "ue8m0")
         exponent = (values.to(tl.int32, bitcast=True) + (1 << 23) - 1) >> 23
-        stored = tl.where(nan, 255, tl.minimum(exponent, 254))
+        stored = tl.where(nan, 255, exponent)
     return stored.to(tl.uint8)
 
 

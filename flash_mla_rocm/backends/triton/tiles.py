@@ -4,6 +4,7 @@ Neither depends on the batch size or the lengths, so those never compile a kerne
 that is not split gets the same bits in any batch.
 """
 
+from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -23,42 +24,54 @@ class Tiles(NamedTuple):
     combine_chunks: int = 256  # chunks that a step of the combine reads
 
 
+class Storage(IntEnum):
+    """In the order of the registers and shared memory that reading a token takes."""
+
+    HALF = 0
+    BYTE = 1
+    PACKED = 2
+
+
 class Keys(NamedTuple):
     """As much about a call's keys as decides its tiles."""
 
     d: int
     d_v: int
-    terms: int = 0  # 16-bit numbers into which a stored one is decoded; 0 if it is one already
+    storage: Storage = Storage.HALF
     page_size: int = 1  # of the runs of tokens that are known to lie together
+
+
+_SMALLEST = Tiles(16, 16, 4, 1, 2)
 
 
 class _Target(NamedTuple):
     shared_bytes: int  # the most that one program may use
     tiles: tuple[Tiles, ...]  # best first; the last takes the least
-    decoding_tiles: tuple[Tiles, ...]  # for tokens that pass through registers to be decoded
+    byte_tiles: tuple[Tiles, ...] = (_SMALLEST,)  # these tokens pass through registers
+    packed_tiles: tuple[Tiles, ...] = (_SMALLEST,)
     queries_in_registers: bool = False
 
 
-_SMALLEST = Tiles(16, 16, 4, 1, 2)
 # These use all 255 registers of a thread, so an SM holds 8 warps: two programs, or one.
 _AMPERE = (Tiles(32, 64, 8, 3, 1), Tiles(32, 32, 8, 3, 1), Tiles(16, 32, 4, 3, 2), _SMALLEST)
 _HOPPER = (Tiles(64, 64, 8, 2, 1), *_AMPERE)
 _CDNA = (Tiles(16, 32, 4, 1, 2), _SMALLEST)
-_NVIDIA_DECODING = (Tiles(32, 32, 8, 2, 1), Tiles(16, 32, 8, 2, 1), _SMALLEST)
+_NVIDIA_PACKED = (Tiles(16, 32, 8, 2, 1), Tiles(16, 16, 8, 2, 1), _SMALLEST)
+_NVIDIA_BYTE = (Tiles(32, 32, 8, 2, 1), *_NVIDIA_PACKED)
 # The interpreter pays for each operation and each program, whatever their size.
 _INTERPRETED = tuple(Tiles(rows, 64, 4, 1, 1, 4096) for rows in (64, 32, 16))
 _TARGETS = {
-    "sm80": _Target(163 * _KIB, _AMPERE, _NVIDIA_DECODING),
-    "sm90": _Target(227 * _KIB, _HOPPER, _NVIDIA_DECODING),
-    "sm100": _Target(227 * _KIB, _AMPERE, _NVIDIA_DECODING),
-    "gfx90a": _Target(64 * _KIB, _CDNA, (_SMALLEST,), queries_in_registers=True),
-    "gfx942": _Target(64 * _KIB, _CDNA, (_SMALLEST,), queries_in_registers=True),
-    "gfx950": _Target(160 * _KIB, _CDNA, (_SMALLEST,), queries_in_registers=True),
-    "cpu": _Target(2**30, _INTERPRETED, _INTERPRETED),
+    "sm80": _Target(163 * _KIB, _AMPERE, _NVIDIA_BYTE, _NVIDIA_PACKED),
+    "sm90": _Target(227 * _KIB, _HOPPER, _NVIDIA_BYTE, _NVIDIA_PACKED),
+    "sm100": _Target(227 * _KIB, _AMPERE, _NVIDIA_BYTE, _NVIDIA_PACKED),
+    "gfx90a": _Target(64 * _KIB, _CDNA, queries_in_registers=True),
+    "gfx942": _Target(64 * _KIB, _CDNA, queries_in_registers=True),
+    "gfx950": _Target(160 * _KIB, _CDNA, queries_in_registers=True),
+    "cpu": _Target(2**30, _INTERPRETED, _INTERPRETED, _INTERPRETED),
 }
 # sm86, sm89 and sm120 have the least shared memory since sm80.
-_OTHER_NVIDIA = _Target(99 * _KIB, _AMPERE, _NVIDIA_DECODING)
-_OTHER = _Target(64 * _KIB, (_SMALLEST,), (_SMALLEST,))
+_OTHER_NVIDIA = _Target(99 * _KIB, _AMPERE, _NVIDIA_BYTE, _NVIDIA_PACKED)
+_OTHER = _Target(64 * _KIB, (_SMALLEST,))
 
 
 def _target(arch: str) -> _Target:
@@ -79,8 +92,8 @@ def _shared_bytes(tiles: Tiles, keys: Keys, queries_in_registers: bool) -> int:
     """A bound on what Triton allocates: queries, keys in flight, weights, and some to reduce in."""
     # From 64 rows on the products read shared memory themselves, which holds one more buffer.
     key_buffers = tiles.stages if tiles.rows >= 64 else max(tiles.stages - 1, 1)
-    if keys.terms:
-        key_buffers = tiles.stages - 1 + keys.terms
+    if keys.storage != Storage.HALF:
+        key_buffers = tiles.stages * (2 if keys.storage == Storage.PACKED else 1)
     vectors = key_buffers * tiles.tokens + (0 if queries_in_registers else tiles.rows)
     operands = vectors * (padded(keys.d_v) + padded(keys.d - keys.d_v)) + tiles.rows * tiles.tokens
     return 2 * operands + 2 * _KIB
@@ -88,8 +101,8 @@ def _shared_bytes(tiles: Tiles, keys: Keys, queries_in_registers: bool) -> int:
 
 @lru_cache(maxsize=256)
 def _fitting(keys: Keys, arch: str) -> tuple[Tiles, ...]:
-    limit, plain, decoding, in_registers = _target(arch)
-    choices = decoding if keys.terms else plain
+    limit, *by_storage, in_registers = _target(arch)
+    choices = by_storage[keys.storage]
     return tuple(tiles for tiles in choices if _shared_bytes(tiles, keys, in_registers) <= limit)
 
 

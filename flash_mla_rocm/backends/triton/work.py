@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from ...device import Hardware
-from ...formats import FLOAT32, Cache, Packed
+from ...formats import Cache, Packed
 from ...params import MlaDecodeParams, SparseDecodeParams, SparsePrefillParams
-from .tiles import Grid, Keys, Tiles, decode_grid, decode_tiles
+from .tiles import Grid, Keys, Storage, Tiles, decode_grid, decode_tiles
 
 AttentionParams = MlaDecodeParams | SparseDecodeParams | SparsePrefillParams
 
@@ -20,10 +20,10 @@ class Work(NamedTuple):
     grid: Grid
 
 
-def _terms(cache: Cache) -> int:
+def _storage(cache: Cache) -> Storage:
     if isinstance(cache.format, Packed):
-        return 2 if cache.format.scales.number is FLOAT32 else 1
-    return int(cache.format.number.bits < 16)
+        return Storage.PACKED
+    return Storage.HALF if cache.format.number.bits == 16 else Storage.BYTE
 
 
 def _caches(params: AttentionParams) -> list[Cache]:
@@ -37,7 +37,7 @@ def _caches(params: AttentionParams) -> list[Cache]:
 def keys_of(params: AttentionParams) -> Keys:
     caches = _caches(params)
     together = caches[0].data.shape[1] if isinstance(params, MlaDecodeParams) else 1
-    return Keys(caches[0].channels, params.out.shape[-1], max(map(_terms, caches)), together)
+    return Keys(caches[0].channels, params.out.shape[-1], max(map(_storage, caches)), together)
 
 
 def work_of(params: AttentionParams, gpu: Hardware) -> Work:
