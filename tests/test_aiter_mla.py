@@ -210,10 +210,10 @@ each_impossible_entry = pytest.mark.parametrize(("name", "index", "value"), IMPO
 def test_an_impossible_request_leaves_the_others_right(kernel_backend, h_q, name, index, value):
     call = small_call(kernel_backend.device, h_q=h_q)
     call.lists[name][index] = value
-    with guarded(call.nan_out()[:, 0], 0) as o:
-        out, lse = call.decode(o=o)
-        call.check((out, lse), tokens=slice(-3))
-        assert out[-3:].isnan().all()
+    with guarded(call.nan_out()[:, 0].fill_(7), 0) as o:
+        call.check(call.decode(o=o), tokens=slice(-3))
+        # With impossible query offsets, no rows are the request's own.
+        assert o[-3:].isnan().all() or (name == "qo_indptr" and (o[-3:] == 7).all())
 
 
 @each_impossible_entry

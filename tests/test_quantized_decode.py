@@ -5,7 +5,7 @@ import torch
 
 from flash_mla_rocm import get_mla_metadata
 
-from .accuracy import assert_means, assert_same_bits
+from .accuracy import assert_matches, assert_means, assert_same_bits
 from .cases import (
     UNUSED_PAGE,
     each,
@@ -260,11 +260,11 @@ def test_no_drift_over_a_long_context(gpu_backend, scores, h_q, kind):
     # Only the RoPE channels score: with a deviation of 4 when peaked.
     case.q.view(torch.uint8)[..., : 512 * case.q.itemsize] = 0
     case.scale = 0.5 if scores == "peaked" else 0.001
-    exact = case.exact()[0]
+    exact = case.exact()
     for plan in (case.plan(), one_row_plan(case)):
         result = case.decode(plan)
-        case.check(result)
-        assert ((result[0] - exact).abs() <= 0.005 * exact).all()
+        assert_matches(result, exact, normal=False, bounds=case.bounds())
+        assert ((result[0] - exact[0]).abs() <= 0.005 * exact[0]).all()
 
 
 @each_kind([FP8_QUERY, V32])

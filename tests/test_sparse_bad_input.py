@@ -127,7 +127,9 @@ def test_a_format_that_contradicts_the_cache():
 
 def test_a_query_of_another_model_s_width():
     arguments = decode_arguments("cpu")
-    assert_error_says(arguments | {"q": decode_arguments("cpu", "v32")["q"]}, "k_cache", "576", "584")
+    assert_error_says(
+        arguments | {"q": decode_arguments("cpu", "v32")["q"]}, "k_cache", "576", "584"
+    )
 
 
 def test_a_value_width_that_is_not_the_format_s():

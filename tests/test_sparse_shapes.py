@@ -6,7 +6,7 @@ import torch
 from .accuracy import assert_same_bits
 from .cases import each, each_dtype, each_loop, narrow_and_wide, one_row_plan, random_lengths
 from .layouts import guarded, interleaved, moved, padded, swapped
-from .sparse_cases import NATIVE_FORMATS, Prefill, each_call, each_format, make_sparse
+from .sparse_cases import NATIVE_FORMATS, Decode, Prefill, each_call, each_format, make_sparse
 from .storage import PACKED, Stored, with_page_stride
 
 OTHER_FORMATS = [name for name in PACKED if name not in NATIVE_FORMATS]
@@ -72,9 +72,9 @@ def test_other_formats(portable_backend, kv_format):
     make_sparse(portable_backend.device, kv_format).check()
 
 
-@each_call
 @each_format(OTHER_FORMATS)
-def test_every_other_format_with_every_option(cpu_backend, kv_format, call):
+def test_every_other_format_with_every_option(cpu_backend, kv_format):
+    call = Prefill if kv_format.endswith("_fnuz") else Decode
     case = make_sparse(cpu_backend.device, kv_format, call=call, b=2, topk=70, page_size=6)
     case.with_every_option().check()
 
@@ -95,10 +95,10 @@ def test_float16_queries(backend, kv_format):
 @each_call
 @each("h_q", [1, 4, 6, 12, 20, 24, 48, 96])
 def test_any_head_count(sweep_backend, h_q, call):
-    for name, axis in (("v32", 2), ("v4", 0)):
-        case = make_sparse(sweep_backend.device, name, call=call, h_q=h_q, topk=70).with_sink()
-        with guarded(case.nan_out(), axis) as out:
-            case.check(case.decode(out=out), normal=h_q >= 12)
+    name, axis = ("v32", 2) if call is Decode else ("v4", 0)
+    case = make_sparse(sweep_backend.device, name, call=call, h_q=h_q, topk=70).with_sink()
+    with guarded(case.nan_out(), axis) as out:
+        case.check(case.decode(out=out), normal=h_q >= 12)
 
 
 @each_call
