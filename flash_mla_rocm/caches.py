@@ -51,21 +51,25 @@ def attended(name: str, value: object, declared: Declared, q: Tensor, d: int, d_
     if dtype in PLAIN_BYTE and not declared.integers:
         declared = declared._replace(integers=_ANY_FP8)
     data = paged(name, value, declared, q.device)
+    _, page_size, h_kv, width = data.shape
+    h_q = q.shape[-2]
+    if h_kv < 1 or h_q % h_kv:
+        raise ValueError(f"{name}'s heads must divide the {h_q} query heads, got {h_kv}")
+    half = PLAIN_HALF.get(data.dtype)
+    if half and data.dtype is not dtype:
+        raise TypeError(f"{name} must have the query's dtype {dtype}, got {data.dtype}")
+    if half and width == d and page_size and declared.value is None:
+        return Cache(data, half)  # the usual call, whose time on the host counts
+
     cache = described(name, data, declared, d)
     format = cache.format
-    if data.dtype in PLAIN_HALF:
-        if data.dtype is not dtype:
-            raise TypeError(f"{name} must have the query's dtype {dtype}, got {data.dtype}")
-    elif dtype in PLAIN_BYTE and format is not PLAIN_BYTE[dtype]:
+    if dtype in PLAIN_BYTE and format is not PLAIN_BYTE[dtype]:
         raise TypeError(f"{name} must hold {dtype} like the query, but is read as {format.name}")
-    elif isinstance(format, Packed) and d_v != _PACKED_VALUE_WIDTH:
+    if isinstance(format, Packed) and d_v != _PACKED_VALUE_WIDTH:
         raise ValueError(
             f"{name} is packed as {format.name}, whose values have {_PACKED_VALUE_WIDTH} channels, "
             f"but the call asks for {d_v}"
         )
-    h_q, h_kv = q.shape[-2], data.shape[2]
-    if h_kv < 1 or h_q % h_kv:
-        raise ValueError(f"{name}'s heads must divide the {h_q} query heads, got {h_kv}")
     return cache
 
 

@@ -51,13 +51,14 @@ def indices(name: str, value: object, axes: Sequence[str], device: torch.device 
 def lengths(name: str, value: object, axis: str, count: int, device: torch.device) -> Tensor:
     """A contiguous int32 form of `count` lengths or offsets."""
     checked = indices(name, value, (axis,), device)
-    shape(name, checked, (count,))
+    if checked.numel() != count:
+        shape(name, checked, (count,))
     return checked.contiguous()
 
 
 def num_splits(value: object, b: int, device: torch.device) -> None:
     if value is not None:
-        entries = tensor("num_splits", value, ("b + 1",), (torch.int32,), device).shape[0]
+        entries = tensor("num_splits", value, ("b + 1",), (torch.int32,), device).numel()
         if entries <= b:
             raise ValueError(f"num_splits must have b + 1 = {b + 1} entries, got {entries}")
 

@@ -86,15 +86,25 @@ def flash_mla_with_kvcache(
         )
         return sparse_decode(q, call, main, extra, attn_sink)
 
-    checks.absent(
-        "is for sparse decode only, but indices is None",
-        attn_sink=attn_sink,
-        extra_k_cache=extra_k_cache,
-        extra_indices_in_kvcache=extra_indices_in_kvcache,
-        topk_length=topk_length,
-        extra_topk_length=extra_topk_length,
-        extra_kv_format=extra_kv_format,
-    )
+    # Tested first, since gathering the names costs an eager call half a microsecond.
+    if not (
+        attn_sink
+        is topk_length
+        is extra_k_cache
+        is extra_indices_in_kvcache
+        is extra_topk_length
+        is extra_kv_format
+        is None
+    ):
+        checks.absent(
+            "is for sparse decode only, but indices is None",
+            attn_sink=attn_sink,
+            extra_k_cache=extra_k_cache,
+            extra_indices_in_kvcache=extra_indices_in_kvcache,
+            topk_length=topk_length,
+            extra_topk_length=extra_topk_length,
+            extra_kv_format=extra_kv_format,
+        )
     fp8 = fp8 or descale_q is not None or descale_k is not None
     if not fp8 and kv_format is None:
         return dense_decode((q,), call, _BY_DTYPE)
