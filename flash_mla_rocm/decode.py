@@ -87,14 +87,13 @@ def flash_mla_with_kvcache(
         return sparse_decode(q, call, main, extra, attn_sink)
 
     # Tested first, since gathering the names costs an eager call half a microsecond.
-    if not (
-        attn_sink
-        is topk_length
-        is extra_k_cache
-        is extra_indices_in_kvcache
-        is extra_topk_length
-        is extra_kv_format
-        is None
+    if (
+        attn_sink is not None
+        or extra_k_cache is not None
+        or extra_indices_in_kvcache is not None
+        or topk_length is not None
+        or extra_topk_length is not None
+        or extra_kv_format is not None
     ):
         checks.absent(
             "is for sparse decode only, but indices is None",
