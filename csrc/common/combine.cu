@@ -9,59 +9,93 @@ namespace fmla {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kRowVectors = kValueWidth / 4;
+constexpr int kRowVectors = kValueWidth / 8;
 
-FMLA_DEVICE void add_scaled(float4& sum, float factor, float4 v) {
-  sum = {sum.x + factor * v.x, sum.y + factor * v.y, sum.z + factor * v.z, sum.w + factor * v.w};
+// Eight channels of a piece, for an output of this type.
+template <class Element>
+struct Stored;
+
+template <>
+struct Stored<Bfloat16> {
+  static constexpr int kInFlight = 5;
+  uint4 pairs;
+  float unit;
+
+  static FMLA_DEVICE Stored load(const Partials& p, int row, int vector) {
+    return {reinterpret_cast<const uint4*>(p.out)[row * kRowVectors + vector],
+            p.units[row * Partials::kRowUnits + Partials::unit_of(8 * vector)]};
+  }
+
+  FMLA_DEVICE void add_to(float (&sums)[8], float weight) const {
+    const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 x = Float16::unpack(words[i]);
+      sums[2 * i] += weight * unit * x.x, sums[2 * i + 1] += weight * unit * x.y;
+    }
+  }
+};
+
+template <>
+struct alignas(16) Stored<Float16> {
+  static constexpr int kInFlight = 3;
+  float values[8];
+
+  static FMLA_DEVICE Stored load(const Partials& p, int row, int vector) {
+    return reinterpret_cast<const Stored*>(p.out)[row * kRowVectors + vector];
+  }
+
+  FMLA_DEVICE void add_to(float (&sums)[8], float weight) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] += weight * values[i];
+  }
+};
+
+template <int kVectors, class Visit>
+FMLA_DEVICE void for_each(float (&sums)[kVectors][8], Visit visit) {
+#pragma unroll
+  for (int i = 0; i < 8 * kVectors; ++i) visit(sums[i / 8][i % 8]);
 }
 
-FMLA_DEVICE float4 scaled(float4 v, float factor) {
-  return {v.x * factor, v.y * factor, v.z * factor, v.w * factor};
-}
-
-FMLA_DEVICE float4 vector_from_lane_xor(float4 v, int mask) {
-  return {from_lane_xor(v.x, mask), from_lane_xor(v.y, mask), from_lane_xor(v.z, mask),
-          from_lane_xor(v.w, mask)};
-}
-
-// Each lane has kPieces x kVectors 16-byte loads in flight.
+// Each lane has kPieces x kVectors loads in flight.
 template <class Element, int kPieces, int kVectors>
 FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
   const Place place = r.grid.place(blockIdx.x);
   const int rows = r.grid.rows_per_block, part_blocks = r.grid.blocks_per_part.value;
   const int first_block = blockIdx.x - (place.part - record.first_part) * part_blocks;
 
-  int piece_lanes = 1;  // two lanes stay side by side, to read whole 32-byte sectors
-  while (piece_lanes * kPieces < record.splits && piece_lanes < kWarpSize / 2) piece_lanes *= 2;
-  const int column_lanes = kWarpSize / piece_lanes;
-  const int runs_per_row = kRowVectors / (column_lanes * kVectors);
-  const int first_piece = lane_id() / column_lanes;
+  // Lanes are [piece, column]. Powers of two, by their exponents.
+  int piece_bits = 0;
+  while (kPieces << piece_bits < record.splits && 1 << piece_bits < kWarpSize) ++piece_bits;
+  const int piece_lanes = 1 << piece_bits, column_lanes = kWarpSize >> piece_bits;
+  constexpr int kLeastRunBits = std::countr_zero<unsigned>(kRowVectors / (kWarpSize * kVectors));
+  const int run_bits = kLeastRunBits + piece_bits;  // of the runs in a row
+  const int first_piece = (lane_id() << piece_bits) / kWarpSize;
 
   const int helpers = record.splits - 1, warp = blockIdx.y * kWarps + warp_id();
-  for (int run = warp * helpers + place.part - record.first_part - 1; run < rows * runs_per_row;
+  for (int run = warp * helpers + place.part - record.first_part - 1; run < rows << run_bits;
        run += rows * helpers) {
-    const int block_row = run / runs_per_row;
+    const int block_row = run >> run_bits;
     const Row row = r.grid.row(place, record.request, block_row);
     if (!row.live) break;
-    const int column = run % runs_per_row * column_lanes * kVectors + lane_id() % column_lanes;
+    const int column = (run - (block_row << run_bits)) * column_lanes * kVectors + (lane_id() & (column_lanes - 1));
 
     const float sink = element_or(r.options.sink, row.head, -kInfinity);
     RunningSoftmax softmax;
-    float4 sums[kVectors] = {};
+    float sums[kVectors][8] = {};
     for (int batch = 0; batch < record.splits; batch += piece_lanes * kPieces) {
       float lse[kPieces], highest = -kInfinity;
-      float4 values[kPieces][kVectors];
+      Stored<Element> values[kPieces][kVectors];
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         const int piece = batch + i * piece_lanes + first_piece;
         const bool exists = piece < record.splits;
         const int at =
             Partials::slot(first_block + piece * part_blocks, piece == 0) * rows + block_row;
-        const float4* source = reinterpret_cast<const float4*>(r.partials.out) + at * kRowVectors;
         lse[i] = exists ? r.partials.lse[at] : -kInfinity;
 #pragma unroll
         for (int v = 0; v < kVectors; ++v) {
-          values[i][v] = exists ? source[column + v * column_lanes] : float4{};
+          values[i][v] = exists ? Stored<Element>::load(r.partials, at, column + v * column_lanes) : Stored<Element>{};
         }
       }
 #pragma unroll
@@ -70,39 +104,35 @@ FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
         highest = fmaxf(highest, from_lane_xor(highest, mask));
       }
       const float decay = softmax.raise(highest);
-#pragma unroll
-      for (float4& sum : sums) sum = scaled(sum, decay);
+      for_each(sums, [&](float& sum) { sum *= decay; });
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         const float weight = softmax.admit(lse[i]);
 #pragma unroll
-        for (int v = 0; v < kVectors; ++v) add_scaled(sums[v], weight, values[i][v]);
+        for (int v = 0; v < kVectors; ++v) values[i][v].add_to(sums[v], weight);
       }
     }
     for (int mask = column_lanes; mask < kWarpSize; mask *= 2) {
       softmax.sum += from_lane_xor(softmax.sum, mask);
-#pragma unroll
-      for (float4& sum : sums) add_scaled(sum, 1, vector_from_lane_xor(sum, mask));
+      for_each(sums, [&](float& sum) { sum += from_lane_xor(sum, mask); });
     }
 
     if (first_piece > 0) continue;
     if (column == 0) softmax.store_statistics(r.q, row);
-    uint2* const out = reinterpret_cast<uint2*>(row.in(r.q.out)) + column;
+    for_each(sums, [&](float& sum) { sum *= softmax.normaliser(sink); });
+    uint4* const out = reinterpret_cast<uint4*>(row.in(r.q.out)) + column;
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const float4 x = scaled(sums[v], softmax.normaliser(sink));
-      out[v * column_lanes] = {Element::pack(x.x, x.y), Element::pack(x.z, x.w)};
-    }
+    for (int v = 0; v < kVectors; ++v) out[v * column_lanes] = pack_8<Element>(sums[v]);
   }
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 3) combine_kernel(const Results r) {
+__global__ void __launch_bounds__(kWarps* kWarpSize, 4) combine_kernel(const Results r) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const SplitRecord record = r.partials.records[blockIdx.x];
   if (record.splits > 2) {
-    merge<Element, 9, 1>(r, record);
+    merge<Element, Stored<Element>::kInFlight, 1>(r, record);
   } else if (record.splits == 2) {
     merge<Element, 2, kRowVectors / kWarpSize>(r, record);
   }

@@ -72,24 +72,34 @@ struct SplitRecord {
 };
 
 // A part holds pieces of at most two split requests, so each block has two slots.
+//
+// Writing and merging pieces can cost a small batch more than its cache does. For a bfloat16
+// output they are therefore float16 numbers times a power of two, which is 8 times finer than the
+// output. For a float16 output they are float32.
 struct Partials {
   static constexpr int kWhole = -1;  // in place of a slot: the result is final
+  static constexpr int kRowUnits = 8;
 
-  float* out;  // [slot, row, 512], normalised
-  float* lse;  // [slot, row], base 2, -inf for a row with no keys
+  std::byte* out;        // [slot, row, 512], normalised
+  float* units;          // [slot, row, kRowUnits], of float16 pieces
+  float* lse;            // [slot, row], base 2, -inf for a row with no keys
   SplitRecord* records;  // [block]; null if the call never splits
 
   static FMLA_DEVICE int slot(int block, bool begins_request) { return 2 * block + begins_request; }
 
+  // One warp of the narrow loop holds the channels that share a unit.
+  static FMLA_DEVICE int unit_of(int channel) { return channel / 256 * 4 + channel % 64 / 16; }
+
   static size_t bytes(size_t blocks, int rows) {
-    return blocks * (2 * rows * (kValueWidth + 1) * sizeof(float) + sizeof(SplitRecord));
+    return blocks * (2 * rows * (kValueWidth + kRowUnits + 1) * sizeof(float) + sizeof(SplitRecord));
   }
 
   static Partials within(std::byte* scratch, size_t blocks, int rows) {
     if (!scratch) return {};
-    float* const out = reinterpret_cast<float*>(scratch);
-    float* const lse = out + 2 * blocks * rows * kValueWidth;
-    return {out, lse, reinterpret_cast<SplitRecord*>(lse + 2 * blocks * rows)};
+    const size_t all_rows = 2 * blocks * rows;
+    float* const units = reinterpret_cast<float*>(scratch) + all_rows * kValueWidth;
+    float* const lse = units + all_rows * kRowUnits;
+    return {scratch, units, lse, reinterpret_cast<SplitRecord*>(lse + all_rows)};
   }
 };
 

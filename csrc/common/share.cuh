@@ -9,8 +9,8 @@ namespace fmla {
 
 struct Share {
   Cut begin, end;  // the end is exclusive
-  // If `begin` is inside a request: the parts that hold a piece of that request.
-  int first_part, last_part;
+  int64_t begin_start;  // where the request of `begin` starts on the line
+  int64_t length;       // of every part
 
   FMLA_DEVICE int segments() const { return end.request - begin.request + (end.tile > 0); }
 };
@@ -29,13 +29,10 @@ class ShareFinder {
       search(sharing, part, cost, ends, share);
     }
 
-    Share found{ends[0].cut, ends[1].cut, part, part};
+    Share found{ends[0].cut, ends[1].cut, ends[0].start, share};
     if (!sharing.split) {
       found.begin = {found.begin.request + (found.begin.tile > 0), 0};
       found.end = {found.end.request + (found.end.tile > 0), 0};
-    } else if (found.begin.tile > 0 && threadIdx.x == 0) {
-      found.first_part = (ends[0].start + sharing.request_cost) / share;
-      found.last_part = (ends[0].start + cost(found.begin.request) - 1) / share;
     }
     return found;
   }

@@ -68,13 +68,22 @@ class Accumulator {
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       const Row row = results_.grid.row(memory_.place, destination.request, Loop::row(r));
-      if (slot != Partials::kWhole) {
-        const int at = (slot * Loop::kRows + Loop::row(r)) * kValueWidth + channel;
-        output.template store<float>(r, results_.partials.out + at, row.live);
-      } else if (writes_bfloat16()) {
+      const int partial_row = slot * Loop::kRows + Loop::row(r);
+      const Partials& partials = results_.partials;
+      if (writes_bfloat16() && slot == Partials::kWhole) {
         output.template store<Bfloat16>(r, row.in(results_.q.out) + channel, row.live);
-      } else {
+      } else if (writes_bfloat16()) {
+        // A power of two short of float16's limit, so that rounding cannot reach it.
+        const int unit = unit_exponent(exponent_above(output.largest_in_warp(r)) + 1);
+        output.scale(r, power_of_two(-unit));
+        partials.units[partial_row * Partials::kRowUnits + half_ * kGroupWarps + Output::unit_index()] = power_of_two(unit);
+        uint16_t* const pieces = reinterpret_cast<uint16_t*>(partials.out);
+        output.template store<Float16>(r, pieces + partial_row * kValueWidth + channel, row.live);
+      } else if (slot == Partials::kWhole) {
         output.template store<Float16>(r, row.in(results_.q.out) + channel, row.live);
+      } else {
+        float* const pieces = reinterpret_cast<float*>(partials.out);
+        output.template store<float>(r, pieces + partial_row * kValueWidth + channel, row.live);
       }
     }
   }

@@ -28,11 +28,19 @@ FMLA_DEVICE void find_work(const LoopArguments<Source>& args, BlockMemory<Loop>&
   if (threadIdx.x > 0) return;
   memory.share = share;
   memory.place = place;
-  if (SplitRecord* const records = args.results.partials.records) {
-    const int splits = share.last_part - share.first_part + 1;
-    records[blockIdx.x] = {splits > 1 ? source.request(share.begin.request) : Request{},
-                           share.first_part, splits};
+}
+
+// Tells the combine which parts hold the request that this one begins in the middle of.
+template <class Source>
+FMLA_DEVICE void record_split(const LoopArguments<Source>& args, const Share& share) {
+  SplitRecord record{.splits = 1};
+  if (share.begin.tile > 0) {
+    const int64_t first_tile = share.begin_start + args.sharing.request_cost;
+    const int64_t last_tile = first_tile + tiles_of(args.source.length(share.begin.request)) - 1;
+    const int first_part = first_tile / share.length, last_part = last_tile / share.length;
+    record = {args.source.request(share.begin.request), first_part, last_part - first_part + 1};
   }
+  args.results.partials.records[blockIdx.x] = record;
 }
 
 template <class Loop, class Source>
@@ -68,6 +76,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     Scorer<Loop>(args.results, args.cluster, memory, args.tune).run();
   } else {
     set_registers<kLaunched, Loop::kValueRegisters>();
+    if (threadIdx.x == kBlockThreads - 1 && args.results.partials.records) record_split(args, memory.share);
+    sync_warp();
     Accumulator<Loop>(args.results, args.cluster, memory, static_cast<Half>(group - 2)).run();
   }
 }

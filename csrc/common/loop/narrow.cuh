@@ -112,6 +112,16 @@ struct Narrow {
       finish_products(o_);
     }
 
+    // The largest magnitude of this warp's channels of a row, and which unit they have.
+    FMLA_DEVICE float largest_in_warp(int r) const {
+      float x = 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kHalfChunks; ++i) x = fmaxf(x, fabsf(o_[i / 2][index(r, i % 2)]));
+      for (int mask = 4; mask < kWarpSize; mask *= 2) x = fmaxf(x, from_lane_xor(x, mask));
+      return x;
+    }
+    static FMLA_DEVICE int unit_index() { return threadIdx.x / kWarpSize % kGroupWarps; }
+
     // `Result` is float, or a 16-bit format.
     template <class Result, class T>
     FMLA_DEVICE void store(int r, T* target, bool live) const {

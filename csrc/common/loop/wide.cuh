@@ -118,6 +118,16 @@ struct Wide {
       finish_products(o_);
     }
 
+    // The largest magnitude of a row. Its four lanes write the same unit for its four quarters.
+    FMLA_DEVICE float largest_in_warp(int r) {
+      float x = 0;
+#pragma unroll
+      for (int column = 0; column < 64; ++column) x = fmaxf(x, fabsf(at(r, column)));
+      for (int mask = 1; mask < 4; mask *= 2) x = fmaxf(x, from_lane_xor(x, mask));
+      return x;
+    }
+    static FMLA_DEVICE int unit_index() { return lane_id() % 4; }
+
     template <class>
     FMLA_DEVICE void store(int r, float* target, bool live) {
       if (!live) return;

@@ -28,6 +28,14 @@ struct Float16 {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
   }
+  static FMLA_DEVICE float2 unpack(uint32_t pair) {
+    float2 v;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2;"
+        "  cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(v.x), "=f"(v.y)
+        : "r"(pair));
+    return v;
+  }
   static FMLA_DEVICE uint32_t product(uint32_t a, uint32_t b) {
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
