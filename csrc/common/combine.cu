@@ -9,6 +9,7 @@ namespace fmla {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr int kRowsPerWarp = 2;  // of a block of the main loop
 constexpr int kRowVectors = kValueWidth / 8;
 
 // Eight channels of a piece, for an output of this type.
@@ -17,7 +18,7 @@ struct Stored;
 
 template <>
 struct Stored<Bfloat16> {
-  static constexpr int kInFlight = 5;
+  static constexpr int kInFlight = 5, kInFlightOfTwo = 4;
   uint4 pairs;
   float unit;
 
@@ -38,7 +39,7 @@ struct Stored<Bfloat16> {
 
 template <>
 struct alignas(16) Stored<Float16> {
-  static constexpr int kInFlight = 3;
+  static constexpr int kInFlight = 3, kInFlightOfTwo = 2;
   float values[8];
 
   static FMLA_DEVICE Stored load(const Partials& p, int row, int vector) {
@@ -68,17 +69,17 @@ FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
   int piece_bits = 0;
   while (kPieces << piece_bits < record.splits && 1 << piece_bits < kWarpSize) ++piece_bits;
   const int piece_lanes = 1 << piece_bits, column_lanes = kWarpSize >> piece_bits;
-  constexpr int kLeastRunBits = std::countr_zero<unsigned>(kRowVectors / (kWarpSize * kVectors));
-  const int run_bits = kLeastRunBits + piece_bits;  // of the runs in a row
   const int first_piece = (lane_id() << piece_bits) / kWarpSize;
 
   const int helpers = record.splits - 1, warp = blockIdx.y * kWarps + warp_id();
-  for (int run = warp * helpers + place.part - record.first_part - 1; run < rows << run_bits;
-       run += rows * helpers) {
-    const int block_row = run >> run_bits;
+  constexpr int kColumns = kRowVectors / kVectors;
+  for (int run = warp * helpers + place.part - record.first_part - 1;
+       run * column_lanes < rows * kColumns; run += rows / kRowsPerWarp * helpers) {
+    const uint32_t item = run * column_lanes + (lane_id() & (column_lanes - 1));
+    const int block_row = item / kColumns, column = item % kColumns;
+    // Where lanes exchange pieces, the whole warp is in one row.
     const Row row = r.grid.row(place, record.request, block_row);
     if (!row.live) break;
-    const int column = (run - (block_row << run_bits)) * column_lanes * kVectors + (lane_id() & (column_lanes - 1));
 
     const float sink = element_or(r.options.sink, row.head, -kInfinity);
     RunningSoftmax softmax;
@@ -95,7 +96,7 @@ FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
         lse[i] = exists ? r.partials.lse[at] : -kInfinity;
 #pragma unroll
         for (int v = 0; v < kVectors; ++v) {
-          values[i][v] = exists ? Stored<Element>::load(r.partials, at, column + v * column_lanes) : Stored<Element>{};
+          values[i][v] = exists ? Stored<Element>::load(r.partials, at, column + v * kColumns) : Stored<Element>{};
         }
       }
 #pragma unroll
@@ -122,19 +123,19 @@ FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
     for_each(sums, [&](float& sum) { sum *= softmax.normaliser(sink); });
     uint4* const out = reinterpret_cast<uint4*>(row.in(r.q.out)) + column;
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) out[v * column_lanes] = pack_8<Element>(sums[v]);
+    for (int v = 0; v < kVectors; ++v) out[v * kColumns] = pack_8<Element>(sums[v]);
   }
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 4) combine_kernel(const Results r) {
+__global__ void __launch_bounds__(kWarps* kWarpSize, 2) combine_kernel(const Results r) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const SplitRecord record = r.partials.records[blockIdx.x];
   if (record.splits > 2) {
     merge<Element, Stored<Element>::kInFlight, 1>(r, record);
   } else if (record.splits == 2) {
-    merge<Element, 2, kRowVectors / kWarpSize>(r, record);
+    merge<Element, 2, Stored<Element>::kInFlightOfTwo>(r, record);
   }
 }
 
@@ -146,7 +147,7 @@ size_t scratch_bytes(int rows, int cache_heads, int parts) {
 }
 
 void launch_combine(const Results& results, int blocks, Stream stream) {
-  const LaunchShape shape{.grid = dim3(blocks, results.grid.rows_per_block / kWarps),
+  const LaunchShape shape{.grid = dim3(blocks, results.grid.rows_per_block / (kWarps * kRowsPerWarp)),
                           .threads = kWarps * kWarpSize};
   if (results.q.out_dtype == Dtype::kBfloat16) {
     launch<combine_kernel<Bfloat16>>(shape, results, stream);

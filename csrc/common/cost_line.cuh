@@ -2,15 +2,22 @@
 // one unit for each of its tiles. Part p runs from p * share to (p + 1) * share.
 #pragma once
 
-#include "common/arch.cuh"
+#include "common/divisor.cuh"
 
 namespace fmla {
 
 // An empty request has one tile, with no token in it, so that some block writes its result.
 FMLA_DEVICE int tiles_of(int length) { return length > 0 ? (length - 1) / kTileTokens + 1 : 1; }
 
-FMLA_DEVICE int64_t share_of(int64_t total, int parts) {
-  return total ? static_cast<uint64_t>(total - 1) / static_cast<uint32_t>(parts) + 1 : 1;
+FMLA_DEVICE int64_t share_of(int64_t total, const Divisor& parts) {
+  if (total <= INT32_MAX) return total ? parts.quotient(total - 1) + 1 : 1;
+  return static_cast<uint64_t>(total - 1) / static_cast<uint32_t>(parts.value) + 1;
+}
+
+// The line is measured by the first kWarps warps of a block, which all make the same calls.
+template <int kWarps>
+FMLA_DEVICE void sync_first_warps() {
+  sync_threads<2, kWarps * kWarpSize>();
 }
 
 // A place on the line, just before one tile of one request.
@@ -27,7 +34,7 @@ struct Prefix {
   int64_t before, total;
 };
 
-// The sum of `value` over the lower threads of the block, and over all. Every thread calls it.
+// The sum of `value` over the lower threads, and over all.
 template <int kWarps>
 FMLA_DEVICE Prefix block_prefix(int64_t value, int64_t (&warp_sums)[kWarps]) {
   int64_t inclusive = value;
@@ -37,7 +44,7 @@ FMLA_DEVICE Prefix block_prefix(int64_t value, int64_t (&warp_sums)[kWarps]) {
   }
   const int warp = warp_id();
   if (lane_id() == kWarpSize - 1) warp_sums[warp] = inclusive;
-  __syncthreads();
+  sync_first_warps<kWarps>();
   Prefix prefix{inclusive - value, 0};
   for (int other = 0; other < kWarps; ++other) {
     prefix.total += warp_sums[other];

@@ -7,6 +7,10 @@ namespace {
 
 constexpr int kThreads = 512;
 
+struct Arguments : ScheduleParams {
+  Divisor by_parts;
+};
+
 // Cut `index` ends one part and begins the next.
 FMLA_DEVICE void store_cut(const ScheduleParams& p, int index, Cut cut) {
   Cut* const rows = reinterpret_cast<Cut*>(p.plan);
@@ -15,14 +19,14 @@ FMLA_DEVICE void store_cut(const ScheduleParams& p, int index, Cut cut) {
   if (index < p.parts) rows[index * kRowCuts] = cut;
 }
 
-__global__ void __launch_bounds__(kThreads) schedule_kernel(const ScheduleParams p) {
+__global__ void __launch_bounds__(kThreads) schedule_kernel(const Arguments p) {
   __shared__ int64_t cost_sums[kThreads / kWarpSize], split_sums[kThreads / kWarpSize];
   let_next_kernel_start();
   wait_for_previous_kernel();
 
   const auto cost = [&](int request) { return p.request_cost + tiles_of(p.lengths[request]); };
   const Stretch stretch = lay_out(p.requests, cost, cost_sums);
-  const int64_t share = share_of(stretch.total, p.parts);
+  const int64_t share = share_of(stretch.total, p.by_parts);
 
   // Calls on_cut(index, cut) for each cut of the stretch, and on_request after each request's.
   const auto walk = [&](auto on_cut, auto on_request) {
@@ -59,7 +63,7 @@ __global__ void __launch_bounds__(kThreads) schedule_kernel(const ScheduleParams
 }  // namespace
 
 void launch_schedule(const ScheduleParams& params, Stream stream) {
-  launch<schedule_kernel>({.grid = 1, .threads = kThreads}, params, stream);
+  launch<schedule_kernel>({.grid = 1, .threads = kThreads}, Arguments{params, Divisor(params.parts)}, stream);
 }
 
 }  // namespace fmla

@@ -7,6 +7,10 @@
 
 namespace fmla {
 
+struct DividedSharing : Sharing {
+  Divisor by_parts;
+};
+
 struct Share {
   Cut begin, end;  // the end is exclusive
   int64_t begin_start;  // where the request of `begin` starts on the line
@@ -18,10 +22,10 @@ struct Share {
 template <int kWarps>
 class ShareFinder {
  public:
-  // Every thread of the block calls it. `tiles(request)` counts a request's tiles;
+  // The first kWarps warps call it. `tiles(request)` counts a request's tiles;
   // `expect(cut)` is told early where the work probably begins, and may prefetch.
   template <class Tiles, class Expect>
-  FMLA_DEVICE Share find(const Sharing& sharing, int part, Tiles tiles, Expect expect) {
+  FMLA_DEVICE Share find(const DividedSharing& sharing, int part, Tiles tiles, Expect expect) {
     const auto cost = [&](int request) { return sharing.request_cost + tiles(request); };
     Placed ends[2];
     int64_t share;
@@ -38,8 +42,6 @@ class ShareFinder {
   }
 
  private:
-  static_assert(kWarps <= kWarpSize && (kWarps & (kWarps - 1)) == 0);
-
   struct Placed {
     Cut cut;
     int64_t start;  // of the cut's request
@@ -47,7 +49,7 @@ class ShareFinder {
 
   // Three sums settle whether a row is right: all costs, and those before each of its two cuts.
   template <class Cost, class Expect>
-  FMLA_DEVICE bool follow_plan(const Sharing& sharing, int part, Cost cost, Expect expect,
+  FMLA_DEVICE bool follow_plan(const DividedSharing& sharing, int part, Cost cost, Expect expect,
                                Placed (&ends)[2], int64_t& share) {
     const int32_t* row = sharing.plan + part * kPlanColumns;
     const Cut cuts[2] = {{row[0], row[1]}, {row[2], row[3]}};
@@ -59,27 +61,32 @@ class ShareFinder {
       sums[1] += request < cuts[1].request ? units : 0;
       sums[2] += units;
     }
-    expect(cuts[0]);
+    int costs[2] = {};
+    for (int side = 0; side < 2; ++side) {
+      if (cuts[side].request < 0 || cuts[side].request >= sharing.requests) continue;
+      costs[side] = cost(cuts[side].request);
+      if (side == 0) expect(cuts[0]);
+    }
     sum_over_block(sums);
 
-    share = share_of(sums[2], sharing.parts);
+    share = share_of(sums[2], sharing.by_parts);
     bool right = true;
     for (int side = 0; side < 2; ++side) {
       const Cut cut = cuts[side];
       const int64_t offset = min((part + side) * share, sums[2]) - sums[side];
-      right = right && cut.request >= 0 && cut.request <= sharing.requests && offset >= 0 &&
-              (cut.request == sharing.requests || offset < cost(cut.request)) &&
-              cut.tile == cut_at(cut.request, offset, sharing.request_cost).tile;
+      const bool inside = cut.request >= 0 && cut.request < sharing.requests;
+      right &= inside ? offset >= 0 && offset < costs[side] : cut.request == sharing.requests && offset == 0;
+      right &= cut.tile == cut_at(cut.request, offset, sharing.request_cost).tile;
       ends[side] = {cut, sums[side]};
     }
     return right;
   }
 
   template <class Cost>
-  FMLA_DEVICE void search(const Sharing& sharing, int part, Cost cost, Placed (&ends)[2],
+  FMLA_DEVICE void search(const DividedSharing& sharing, int part, Cost cost, Placed (&ends)[2],
                           int64_t& share) {
     const Stretch stretch = lay_out(sharing.requests, cost, stretch_sums_);
-    share = share_of(stretch.total, sharing.parts);
+    share = share_of(stretch.total, sharing.by_parts);
     int64_t start = stretch.start;
     for (int request = stretch.begin; request < stretch.end; ++request) {
       const int units = cost(request);
@@ -91,7 +98,7 @@ class ShareFinder {
       }
       start += units;
     }
-    __syncthreads();
+    sync_first_warps<kWarps>();
     for (int side = 0; side < 2; ++side) {
       const bool inside = (part + side) * share < stretch.total;
       ends[side] = inside ? found_[side] : Placed{{sharing.requests, 0}, stretch.total};
@@ -103,13 +110,14 @@ class ShareFinder {
       const int64_t sum = sum_over_warp(sums[i]);
       if (lane_id() == 0) plan_sums_[i][threadIdx.x / kWarpSize] = sum;
     }
-    __syncthreads();
+    sync_first_warps<kWarps>();
     for (int i = 0; i < 3; ++i) {
-      sums[i] = sum_over_warp(lane_id() < kWarps ? plan_sums_[i][lane_id()] : 0);
+      sums[i] = 0;
+      for (const int64_t sum : plan_sums_[i]) sums[i] += sum;
     }
   }
 
-  int64_t plan_sums_[3][kWarps], stretch_sums_[kWarps];
+  alignas(16) int64_t plan_sums_[3][kWarps], stretch_sums_[kWarps];
   Placed found_[2];
 };
 

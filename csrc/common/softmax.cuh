@@ -12,9 +12,11 @@ constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
-// cap * tanh(score / cap). The hardware's tanh has only 11 bits, too few for a logit.
-FMLA_DEVICE float soft_cap(float score, float cap, float inverse_cap) {
-  return cap - 2 * cap * fast_reciprocal(fast_exp2(2 * kLog2E * inverse_cap * score) + 1);
+// The hardware's tanh has only 11 bits, too few for a logit. Near 0 the exponential cancels.
+FMLA_DEVICE float fine_tanh(float x) {
+  const float y = x * x, series = x + x * y * (-1.f / 3 + y * (2.f / 15 - y * (17.f / 315)));
+  const float ratio = 1 - 2 * fast_reciprocal(fast_exp2(2 * kLog2E * x) + 1);
+  return y < 1.f / 16 ? series : ratio;
 }
 
 struct RunningSoftmax {

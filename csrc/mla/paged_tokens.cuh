@@ -12,7 +12,6 @@ struct PagedTokens {
   static constexpr bool kMayHaveBoxes = true;
   CUtensorMap maps[2];  // by Half
   bool boxes = false;   // whether they are valid
-  L2Policy policy = L2Policy::kNormal;
   PagedCache cache;
   BlockTable table;
   const int32_t* lengths;

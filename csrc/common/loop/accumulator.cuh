@@ -5,11 +5,11 @@
 
 namespace fmla {
 
-template <class Loop>
+template <class Loop, class Source>
 class Accumulator {
  public:
-  FMLA_DEVICE Accumulator(const Results& results, int cluster, BlockMemory<Loop>& memory, Half half)
-      : results_(results), cluster_(cluster), memory_(memory), ring_(memory.ring), half_(half) {}
+  FMLA_DEVICE Accumulator(const LoopArguments<Source>& arguments, BlockMemory<Loop>& memory, Half half)
+      : args_(arguments), results_(arguments.results), memory_(memory), ring_(memory.ring), half_(half) {}
 
   FMLA_DEVICE void run() {
     for (int segment = uniform(memory_.share.segments()); segment > 0; --segment) {
@@ -32,10 +32,13 @@ class Accumulator {
     ring_.weighted[upper_.stage()].wait(upper_.phase());
     scale(output, ring_.decay[upper_.stage()]);
     if (Loop::kTakesTurns && half_ == kUpper) ring_.turn[upper_.stage()].wait(upper_.phase());
-    const auto& upper = memory_.upper[upper_.stage()];
-    output.accumulate(upper.along_channels() + kWeightsOffset,
-                      half_ == kUpper ? upper.along_tokens()
-                                      : memory_.lower[lower_.stage()].along_tokens());
+    if constexpr (Loop::kDirect) {
+      output.accumulate(memory_.stages[upper_.stage()], half_, args_.format);
+    } else {
+      output.accumulate(memory_.weights(upper_.stage()).along_channels(),
+                        half_ == kUpper ? memory_.upper[upper_.stage()].along_tokens()
+                                        : memory_.lower[lower_.stage()].along_tokens());
+    }
   }
 
   // Most tiles raise no row's maximum, and then there is nothing to do.
@@ -53,8 +56,8 @@ class Accumulator {
   }
 
   FMLA_DEVICE void release() {
-    if (half_ == kLower) ring_.release(kLower, lower_.stage(), cluster_);
-    ring_.release(kUpper, upper_.stage(), cluster_);
+    if (!Loop::kDirect && half_ == kLower) ring_.release(kLower, lower_.stage(), args_.cluster);
+    ring_.release(kUpper, upper_.stage(), args_.cluster);
     upper_.advance(), lower_.advance();
   }
 
@@ -64,27 +67,53 @@ class Accumulator {
     const int slot = uniform(destination.slot);
     release();
 
-    const int channel = half_ * (kValueWidth / 2);
+    if (slot == Partials::kWhole && writes_bfloat16()) {
+      store_whole<Bfloat16>(output, destination.request);
+    } else if (slot == Partials::kWhole) {
+      store_whole<Float16>(output, destination.request);
+    } else if (writes_bfloat16()) {
+      fit_float16(output, slot);
+      store_piece<Float16, uint16_t>(output, destination);
+    } else {
+      store_piece<float, float>(output, destination);
+    }
+  }
+
+  FMLA_DEVICE int first_channel() const { return half_ * (kValueWidth / 2); }
+
+  template <class Result>
+  FMLA_DEVICE void store_whole(Output& output, const Request& request) const {
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      const Row row = results_.grid.row(memory_.place, destination.request, Loop::row(r));
-      const int partial_row = slot * Loop::kRows + Loop::row(r);
-      const Partials& partials = results_.partials;
-      if (writes_bfloat16() && slot == Partials::kWhole) {
-        output.template store<Bfloat16>(r, row.in(results_.q.out) + channel, row.live);
-      } else if (writes_bfloat16()) {
-        // A power of two short of float16's limit, so that rounding cannot reach it.
-        const int unit = unit_exponent(exponent_above(output.largest_in_warp(r)) + 1);
-        output.scale(r, power_of_two(-unit));
-        partials.units[partial_row * Partials::kRowUnits + half_ * kGroupWarps + Output::unit_index()] = power_of_two(unit);
-        uint16_t* const pieces = reinterpret_cast<uint16_t*>(partials.out);
-        output.template store<Float16>(r, pieces + partial_row * kValueWidth + channel, row.live);
-      } else if (slot == Partials::kWhole) {
-        output.template store<Float16>(r, row.in(results_.q.out) + channel, row.live);
-      } else {
-        float* const pieces = reinterpret_cast<float*>(partials.out);
-        output.template store<float>(r, pieces + partial_row * kValueWidth + channel, row.live);
-      }
+      const Row row = results_.grid.row(memory_.place, request, Loop::row(r));
+      output.template store<Result>(r, row.in(results_.q.out) + first_channel(), row.live);
+    }
+  }
+
+  // Padding rows are stored too: there is room, and the combine never reads them.
+  template <class Result, class T>
+  FMLA_DEVICE void store_piece(Output& output, const Destination& destination) const {
+    T* const rows = reinterpret_cast<T*>(results_.partials.out) +
+                    destination.slot * Loop::kRows * kValueWidth + first_channel();
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      output.template store<Result>(r, rows + Loop::row(r) * kValueWidth, true);
+    }
+  }
+
+  FMLA_DEVICE void fit_float16(Output& output, int slot) const {
+    float* const units = results_.partials.units + slot * Loop::kRows * Partials::kRowUnits +
+                         half_ * kGroupWarps + Output::unit_index();
+    int exponents[kThreadRows];
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      // A power of two short of float16's limit, so that rounding cannot reach it.
+      exponents[r] = unit_exponent(exponent_above(output.largest_in_warp(r)) + 1);
+    }
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      output.scale(r, power_of_two(-exponents[r]));
+      units[Loop::row(r) * Partials::kRowUnits] = power_of_two(exponents[r]);
     }
   }
 
@@ -93,8 +122,8 @@ class Accumulator {
     return std::is_same_v<typename Loop::Element, Bfloat16>;
   }
 
+  const LoopArguments<Source>& args_;
   const Results& results_;
-  const int cluster_;
   BlockMemory<Loop>& memory_;
   RingState<Loop::kUpperStages, Loop::kRows>& ring_;
   const Half half_;

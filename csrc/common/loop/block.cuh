@@ -34,7 +34,8 @@ template <class Source>
 struct LoopArguments {
   Source source;
   Results results;
-  Sharing sharing;
+  DividedSharing sharing;
+  L2Policy policy = L2Policy::kNormal;  // of the cache
   int cluster;  // 2: neighbouring blocks read the same tokens, and load half each for both
   int tune;
   Format format;
@@ -44,7 +45,7 @@ struct LoopArguments {
   LoopArguments(const Params& p, int queries)
       : source(p),
         results{p.q, p.options, RowGrid(queries * p.q.group, p.q.group, p.q.cache_heads)},
-        sharing(p.sharing),
+        sharing{p.sharing, Divisor(p.sharing.parts)},
         cluster(1),
         tune(g_tune),
         format(p.format) {
@@ -55,20 +56,18 @@ struct LoopArguments {
 };
 
 template <class Loop>
-struct BlockMemory {
-  LowerSlab<kTileTokens> lower[kLowerStages];
-  UpperSlab<kTileTokens> upper[Loop::kUpperStages];
+struct BlockMemory : Loop::Stages {
   typename Loop::Buffers buffers;
-  typename Loop::Storage::template Staging<Loop::kRows> staging;
   RingState<Loop::kUpperStages, Loop::kRows> ring;
-  ShareFinder<kBlockWarps> finder;
+  ShareFinder<kGroupWarps> finder;
+  typename Loop::Exchange exchange;
   Share share;
   Place place;
   Segment segments[kGroupWarps];  // the one that each loader warp is in
 
   FMLA_DEVICE auto& upper_queries(int stage, int buffer) {
     if constexpr (Loop::kQueriesInRing) {
-      return upper[stage];
+      return this->upper[stage];
     } else {
       return buffers.upper_queries[buffer];
     }

@@ -2,11 +2,12 @@
 //
 //     loader -> filled -> scorer -> weighted -> two accumulators -> drained -> loader
 //
-// A Source says where a request's tokens are, and a Loop (narrow.cuh, wide.cuh) how the products
+// A Source says where a request's tokens are, and a Loop (narrow.cuh, direct.cuh, wide.cuh) how the products
 // are laid out and what bounds them.
 #pragma once
 
 #include "common/loop/accumulator.cuh"
+#include "common/loop/direct.cuh"
 #include "common/loop/expander.cuh"
 #include "common/loop/loader.cuh"
 #include "common/loop/narrow.cuh"
@@ -22,8 +23,7 @@ FMLA_DEVICE void find_work(const LoopArguments<Source>& args, BlockMemory<Loop>&
   const Share share = memory.finder.find(
       args.sharing, place.part, [&](int request) { return tiles_of(source.length(request)); },
       [&](Cut cut) {
-        const bool exists = cut.request >= 0 && cut.request < args.sharing.requests;
-        if (exists && threadIdx.x == 0) source.expect(cut);
+        if (threadIdx.x == 0) source.expect(cut);
       });
   if (threadIdx.x > 0) return;
   memory.share = share;
@@ -50,35 +50,38 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   auto& memory = *static_cast<BlockMemory<Loop>*>(held_in_register(shared));
   static_assert(sizeof(memory) <= kSharedBytes, "exceeds Hopper's shared memory per block");
 
-  using Filler = std::conditional_t<Loop::Storage::kEncoded, Expander<Loop, Source>, Loader<Loop, Source>>;
+  using Filler = std::conditional_t<Loop::kDirect, Stager<Loop, Source>, std::conditional_t<Loop::Storage::kEncoded, Expander<Loop, Source>, Loader<Loop, Source>>>;
 
-  if (threadIdx.x < Loop::kUpperStages) {
-    memory.ring.init(threadIdx.x, Filler::kArrivals, args.cluster);
+  // The loaders find their work meanwhile.
+  const int warp = warp_id(), group = warp / kGroupWarps;
+  if (const int stage = warp - kGroupWarps; stage >= 0 && stage < Loop::kUpperStages && elect_lane()) {
+    memory.ring.init(stage, Filler::kArrivals, args.cluster);
     publish_barriers_to_cluster();
     if constexpr (Source::kMayHaveBoxes) {
-      if (args.source.boxes) prefetch_map(args.source.maps[threadIdx.x % 2]);
+      if (args.source.boxes) prefetch_map(args.source.maps[stage % 2]);
     }
   }
+  sync_warp();
+  if (!(args.tune & 4096)) warm_arguments(args);
   if (args.cluster > 1) arrive_in_cluster();
   wait_for_previous_kernel();
   let_next_kernel_start();
-  find_work(args, memory);
+  if (group == 0) find_work(args, memory);
   if (args.cluster > 1) wait_for_cluster();
   __syncthreads();
 
   constexpr int kLaunched = 65536 / kBlockThreads;
-  const int group = warp_id() / kGroupWarps;
   if (group == 0) {
     set_registers<kLaunched, Loop::kLoaderRegisters>();
     Filler(args, memory).run();
   } else if (group == 1) {
     set_registers<kLaunched, Loop::kScoreRegisters>();
-    Scorer<Loop>(args.results, args.cluster, memory, args.tune).run();
+    Scorer<Loop, Source>(args, memory).run();
   } else {
     set_registers<kLaunched, Loop::kValueRegisters>();
     if (threadIdx.x == kBlockThreads - 1 && args.results.partials.records) record_split(args, memory.share);
     sync_warp();
-    Accumulator<Loop>(args.results, args.cluster, memory, static_cast<Half>(group - 2)).run();
+    Accumulator<Loop, Source>(args, memory, static_cast<Half>(group - 2)).run();
   }
 }
 
@@ -93,14 +96,17 @@ void launch_loop(const LoopArguments<Source>& args, Stream stream) {
   if (args.results.partials.records && !(g_tune & 128)) launch_combine(args.results, blocks, stream);
 }
 
+template <class Storage, int kRows>
+using NarrowFor = std::conditional_t<Storage::kEncoded, Direct<Storage, kRows>, Narrow<Storage, kRows>>;
+
 // Picks the loop by the rows of a block.
 template <class Storage, class Source>
 void launch_attention(const LoopArguments<Source>& args, Stream stream) {
   switch (args.results.grid.rows_per_block) {
     case 16:
-      return launch_loop<Narrow<Storage, 16>>(args, stream);
+      return launch_loop<NarrowFor<Storage, 16>>(args, stream);
     case 32:
-      return launch_loop<Narrow<Storage, 32>>(args, stream);
+      return launch_loop<NarrowFor<Storage, 32>>(args, stream);
     case 64:
       return launch_loop<Wide<Storage>>(args, stream);
   }

@@ -11,11 +11,10 @@ template <class Loop, class Source>
 class Loader : Walker<Loop, Source> {
   using Base = Walker<Loop, Source>;
   using Base::args_, Base::memory_, Base::warp_, Base::upper_, Base::lower_;
-  using Base::kPassRows, Base::kWarpRows;
 
  public:
   using Base::Base;
-  static constexpr int kArrivals = kGroupThreads + kGroupWarps;  // threads' copies, warps' boxes
+  static constexpr int kArrivals = Base::kCopyArrivals;
 
   FMLA_DEVICE void run() {
     this->start();
@@ -27,15 +26,15 @@ class Loader : Walker<Loop, Source> {
 
       this->template wait_for_stage<kUpper>();
       int box_bytes = load_tokens<kUpper>(token, present);
-      hand_over<kUpper>(box_bytes);
+      this->template hand_over_copies<kUpper>(box_bytes);
 
       this->template wait_for_stage<kLower>();
       box_bytes = load_tokens<kLower>(token, present);
       if (Loop::kQueriesInRing && begins) {
         this->wait_for_query_buffer(request);
-        this->template load_queries<kLower>(request, memory_.buffers.lower_queries[0]);
+        this->query_rows(request).template load<kLower>(memory_.buffers.lower_queries[0]);
       }
-      hand_over<kLower>(box_bytes);
+      this->template hand_over_copies<kLower>(box_bytes);
       begins = this->request_ != request;
     }
 
@@ -49,24 +48,17 @@ class Loader : Walker<Loop, Source> {
 
  private:
   FMLA_DEVICE void begin_segment(int request) {
-    // This also frees a query buffer: its last user is two segments back, so has left the ring.
-    this->template wait_for_stage<kUpper>();
+    const QueryRows<Loop> rows = this->query_rows(request);
     const int buffer = this->segment_of(request) % Loop::kQueryBuffers;
-    this->template load_queries<kUpper>(request, memory_.upper_queries(upper_.stage(), buffer));
+    // A query buffer's last user is two segments back, so at least as far as a lower stage's.
+    this->template wait_for_stage<Loop::kQueriesInRing ? kUpper : kLower>();
+    rows.template load<kUpper>(memory_.upper_queries(upper_.stage(), buffer));
     if constexpr (Loop::kQueriesInRing) {
-      hand_over<kUpper>(0);
-      this->prefetch_queries(request);
+      this->template hand_over_copies<kUpper>(0);
+      rows.prefetch();
     } else {
-      this->template load_queries<kLower>(request, memory_.buffers.lower_queries[buffer]);
+      rows.template load<kLower>(memory_.buffers.lower_queries[buffer]);
     }
-  }
-
-  template <Half kHalf>
-  FMLA_DEVICE void hand_over(int box_bytes) {
-    Barrier& filled = this->template filled<kHalf>();
-    filled.arrive_after_copies();
-    if (lane_id() == 0) filled.arrive_expecting(box_bytes);
-    this->template cursor<kHalf>().advance();
   }
 
   // Returns the bytes that the copy engine will deliver for this warp.
@@ -76,10 +68,10 @@ class Loader : Walker<Loop, Source> {
     const auto& slab = this->template slab<kHalf>();
     int box_bytes = 0;
 #pragma unroll
-    for (int first = 0; first < kWarpRows; first += 8) {
+    for (int first = 0; first < kWarpTokens; first += 8) {
       if constexpr (Source::kMayHaveBoxes) {
         if (args_.source.boxes && (present >> first & 0xff) == 0xff) {
-          load_box<kHalf>(token, first, slab.piece(warp_ * kWarpRows + first, 0));
+          load_box<kHalf>(token, first, slab.piece(warp_ * kWarpTokens + first, 0));
           box_bytes += kChunks * kAtomBytes;
           continue;
         }
@@ -87,9 +79,9 @@ class Loader : Walker<Loop, Source> {
 #pragma unroll
       for (int pass = first; pass < first + 8; pass += kPassRows) {
         const int row = pass + lane_id() / 8, piece = lane_id() % 8;
-        const uint32_t target = slab.piece(warp_ * kWarpRows + row, piece);
+        const uint32_t target = slab.piece(warp_ * kWarpTokens + row, piece);
         const std::byte* const source =
-            this->address_from_lane(token, row) + kHalf * kHalfChunks * kChunkBytes + piece * 16;
+            pointer_from_lane(token.address, row) + kHalf * kHalfChunks * kChunkBytes + piece * 16;
 #pragma unroll
         for (int chunk = 0; chunk < kChunks; ++chunk) {
           copy_async(target + chunk * kAtomBytes, source + chunk * kChunkBytes, present >> row & 1);
@@ -106,9 +98,9 @@ class Loader : Walker<Loop, Source> {
                            from_lane(token.page, first)};
     const Barrier& filled = this->template filled<kHalf>();
     if (args_.cluster == 1) {
-      if (elect_lane()) copy_box(target, source.maps[kHalf], origin, filled, source.policy);
+      if (elect_lane()) copy_box(target, source.maps[kHalf], origin, filled, args_.policy);
     } else if (first / 8 == blockIdx.x % 2) {
-      if (elect_lane()) copy_box_to_pair(target, source.maps[kHalf], origin, filled, source.policy);
+      if (elect_lane()) copy_box_to_pair(target, source.maps[kHalf], origin, filled, args_.policy);
     }
   }
 };

@@ -5,24 +5,26 @@
 // keep the memory busy. Queries have two buffers of their own: loads run on across requests.
 #pragma once
 
-#include "common/loop/ring.cuh"
+#include "common/loop/storage.cuh"
 
 namespace fmla {
 
-template <class Storage_, int kRows_>
-struct Narrow {
-  using Storage = Storage_;
+// Where a thread's scores and outputs lie. The loop for encoded tokens (direct.cuh) has the same.
+template <class Storage, int kRows_>
+struct NarrowLayout {
   using Element = typename Storage::Element;
-  static constexpr int kChunks = Storage::kChunks, kRows = kRows_, kUpperStages = 2;
-  static constexpr int kQueryBuffers = Storage::kEncoded ? 1 : 2;
+  static constexpr int kChunks = Storage::kChunks, kRows = kRows_;
   static constexpr bool kQueriesInRing = false, kTakesTurns = false;
-  static constexpr int kLoaderRegisters = 128, kScoreRegisters = 128, kValueRegisters = 128;
 
-  struct Buffers {
+  template <int kQueryBuffers>
+  struct BuffersOf {
     LowerSlab<kRows> lower_queries[kQueryBuffers];
     UpperSlab<kRows> upper_queries[kQueryBuffers];
-    // By stage, [row][warp]: a row's tokens are spread over the four warps.
-    float4 maxima[kUpperStages][kRows], sums[kRows];
+  };
+
+  // [row][warp]: a row's tokens are spread over the four warps. Tiles alternate between the maxima.
+  struct Exchange {
+    float4 maxima[2][kRows], sums[kRows];
   };
 
   // A thread holds two tokens (or channels) of each of these rows.
@@ -39,44 +41,43 @@ struct Narrow {
     static FMLA_DEVICE int first_token() { return long_index(0); }
     static constexpr int token_step(int t) { return 8 * t; }
     static FMLA_DEVICE bool leads_rows() { return threadIdx.x % kGroupThreads < 4; }
-
-    FMLA_DEVICE float& at(int r, int t) { return s_[index(r, t)]; }
+    static FMLA_DEVICE int row_to_finish() { return threadIdx.x % kGroupThreads / 4; }
 
     FMLA_DEVICE auto& sums() { return s_; }
-
-    // Issues product number `step` of a half.
-    template <Half kHalf, bool kAdd>
-    FMLA_DEVICE void add(Buffers& buffers, int segment, AlongChannels keys, int step) {
-      const int buffer = segment % kQueryBuffers;
-      const AlongChannels queries = kHalf == kUpper ? buffers.upper_queries[buffer].along_channels()
-                                                    : buffers.lower_queries[buffer].along_channels();
-      multiply<Element, kAdd>(s_, keys + step_offset(step), queries + step_offset(step));
-    }
+    FMLA_DEVICE float& at(int r, int t) { return s_[index(r, t)]; }
 
     // Also makes sure that every warp is done with the tile's keys.
-    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Buffers& buffers, int stage) {
-      reduce(x, buffers.maxima[stage], [](float a, float b) { return fmaxf(a, b); });
+    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Exchange& exchange, int parity) {
+      reduce(x, exchange.maxima[parity], [](float a, float b) { return fmaxf(a, b); });
     }
 
-    static FMLA_DEVICE void sum_over_tokens(float (&x)[kThreadRows], Buffers& buffers) {
-      reduce(x, buffers.sums, [](float a, float b) { return a + b; });
+    static FMLA_DEVICE void sum_over_tokens(float (&x)[kThreadRows], Exchange& exchange) {
+      reduce(x, exchange.sums, [](float a, float b) { return a + b; });
     }
 
-    FMLA_DEVICE void store_weights(uint32_t target) {
+    template <class View>
+    FMLA_DEVICE void store_weights(View target) {
       const int warp = threadIdx.x / kWarpSize % kGroupWarps, lane = lane_id();
-      target += piece_offset<kUpperGroupBytes>(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
 #pragma unroll
       for (int i = 0; i < kRows / 16; ++i) {
-        store_matrices_transposed(target + i * 2 * kUpperGroupBytes, pack_8<Element>(s_ + 8 * i));
+        store_matrices_transposed(target.piece(16 * i + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2),
+                                  pack_8<Element>(s_ + 8 * i));
       }
     }
+
+   protected:
+    float s_[kRows / 2];
 
    private:
     template <class Combine>
     static FMLA_DEVICE void reduce(float (&x)[kThreadRows], float4 (&exchange)[kRows], Combine f) {
 #pragma unroll
+      for (int mask = 4; mask < kWarpSize; mask *= 2) {
+#pragma unroll
+        for (float& v : x) v = f(v, from_lane_xor(v, mask));
+      }
+#pragma unroll
       for (int r = 0; r < kThreadRows; ++r) {
-        for (int mask = 4; mask < kWarpSize; mask *= 2) x[r] = f(x[r], from_lane_xor(x[r], mask));
         float* const by_warp = reinterpret_cast<float*>(&exchange[row(r)]);
         if (lane_id() < 4) by_warp[threadIdx.x / kWarpSize % kGroupWarps] = x[r];
       }
@@ -87,29 +88,15 @@ struct Narrow {
         x[r] = f(f(v.x, v.y), f(v.z, v.w));
       }
     }
-
-    float s_[kRows / 2];
   };
 
-  // 256 channels of every row.
-  class Output {
+  // 256 channels of every row. A thread's two of a chunk are neighbours, or 8 apart.
+  template <bool kNeighbours>
+  class OutputOf {
    public:
     FMLA_DEVICE void scale(int r, float factor) {
 #pragma unroll
       for (auto& chunk : o_) chunk[index(r, 0)] *= factor, chunk[index(r, 1)] *= factor;
-    }
-
-    FMLA_DEVICE void accumulate(AlongChannels weights, AlongTokens values) {
-      begin_products(o_);
-#pragma unroll
-      for (int step = 0; step < kTileTokens / 16; ++step) {
-#pragma unroll
-        for (int chunk = 0; chunk < kHalfChunks; ++chunk) {
-          multiply<Element>(o_[chunk], values.rows_on(16 * step) + chunk * kAtomBytes,
-                            weights + step * kStepBytes);
-        }
-      }
-      finish_products(o_);
     }
 
     // The largest magnitude of this warp's channels of a row, and which unit they have.
@@ -126,20 +113,69 @@ struct Narrow {
     template <class Result, class T>
     FMLA_DEVICE void store(int r, T* target, bool live) const {
       if (!live) return;
-      target += long_index(0);
+      target += long_index(0) + (kNeighbours ? lane_id() / 4 : 0);
 #pragma unroll
-      for (int i = 0; i < 2 * kHalfChunks; ++i) {
-        const float x = o_[i / 2][index(r, i % 2)];
+      for (int chunk = 0; chunk < kHalfChunks; ++chunk, target += 64) {
+        const float first = o_[chunk][index(r, 0)], second = o_[chunk][index(r, 1)];
         if constexpr (std::is_same_v<T, float>) {
-          target[i / 2 * 64 + i % 2 * 8] = x;
+          target[0] = first, target[kNeighbours ? 1 : 8] = second;
+        } else if constexpr (kNeighbours) {
+          *reinterpret_cast<uint32_t*>(target) = Result::pack(first, second);
         } else {
-          target[i / 2 * 64 + i % 2 * 8] = Result::pack(x, 0);
+          const uint32_t pair = Result::pack(first, second);
+          target[0] = pair, target[8] = pair >> 16;
         }
       }
     }
 
-   private:
+   protected:
     float o_[kHalfChunks][kRows / 2] = {};
+  };
+};
+
+template <class Storage_, int kRows_>
+struct Narrow : NarrowLayout<Storage_, kRows_> {
+  using Layout = NarrowLayout<Storage_, kRows_>;
+  using Storage = Storage_;
+  using typename Layout::Element;
+  static constexpr int kUpperStages = kRows_ == 16 ? 3 : 2, kQueryBuffers = 2;  // as room allows
+  static constexpr bool kDirect = false;
+  static constexpr int kLoaderRegisters = 128, kScoreRegisters = 128, kValueRegisters = 128;
+  using Stages = SlabStages<kUpperStages>;
+  using Buffers = typename Layout::template BuffersOf<kQueryBuffers>;
+
+  class Scores : public Layout::Scores {
+    using Layout::Scores::s_;
+
+   public:
+    // Issues product number `step` of a half.
+    template <Half kHalf, bool kAdd>
+    FMLA_DEVICE void add(Buffers& buffers, int segment, AlongChannels keys, int step) {
+      const int buffer = segment % kQueryBuffers;
+      const AlongChannels queries = kHalf == kUpper ? buffers.upper_queries[buffer].along_channels()
+                                                    : buffers.lower_queries[buffer].along_channels();
+      multiply<Element, kAdd>(s_, keys + step_offset(step), queries + step_offset(step));
+    }
+  };
+
+  class Output : public Layout::template OutputOf<false> {
+    using Layout::template OutputOf<false>::o_;
+
+   public:
+    FMLA_DEVICE void accumulate(AlongChannels weights, AlongTokens values) {
+      pin(o_);
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < kTileTokens / 16; ++step) {
+#pragma unroll
+        for (int chunk = 0; chunk < kHalfChunks; ++chunk) {
+          multiply<Element>(o_[chunk], values.rows_on(16 * step) + chunk * kAtomBytes,
+                            weights + step * kStepBytes);
+        }
+      }
+      commit_products();
+      wait_products<0>(o_);
+    }
   };
 };
 

@@ -14,7 +14,11 @@ constexpr int kLowerStages = 2;
 constexpr int kValueWarps = 2 * kGroupWarps;
 
 FMLA_DEVICE void sync_score_group() { sync_threads<1, kGroupThreads>(); }
-FMLA_DEVICE void sync_load_group() { sync_threads<2, kGroupThreads>(); }
+FMLA_DEVICE void sync_load_group() { sync_threads<3, kGroupThreads>(); }
+
+// A loader warp looks after 16 tokens of every tile. To copy, 8 lanes take 128 bytes of a row.
+constexpr int kWarpTokens = kTileTokens / kGroupWarps;
+constexpr int kPassRows = kWarpSize / 8;
 
 constexpr int kChunkBytes = 128;  // 64 channels
 constexpr int kAtomBytes = 8 * kChunkBytes;
@@ -37,6 +41,17 @@ FMLA_DEVICE uint32_t piece_offset(uint32_t row, uint32_t piece) {
   return row / 8 * kGroupBytes + row % 8 * kChunkBytes + (piece ^ row % 8) * 16;
 }
 
+// One chunk of a slab, or all from that chunk on.
+template <int kGroupBytes>
+struct SlabView {
+  uint32_t address;
+
+  FMLA_DEVICE uint32_t piece(uint32_t row, uint32_t piece) const {
+    return address + piece_offset<kGroupBytes>(row, piece);
+  }
+  FMLA_DEVICE auto along_channels() const { return AlongChannels::at(address, kGroupBytes); }
+};
+
 // Rows of 16-bit channels, as [row / 8][chunk][row % 8][128 bytes] in the 128-byte swizzle.
 // Eight tokens are then one contiguous box for the copy engine.
 template <int kRows, int kChunks>
@@ -45,10 +60,9 @@ struct alignas(kAtomBytes) Slab {
   std::byte bytes[kRows / 8 * kGroupBytes];
 
   FMLA_DEVICE uint32_t address() const { return shared_address(bytes); }
-  FMLA_DEVICE uint32_t piece(int row, int piece) const {
-    return address() + piece_offset<kGroupBytes>(row, piece);
-  }
-  FMLA_DEVICE auto along_channels() const { return AlongChannels::at(address(), kGroupBytes); }
+  FMLA_DEVICE auto view(int chunk = 0) const { return SlabView<kGroupBytes>{address() + chunk * kAtomBytes}; }
+  FMLA_DEVICE uint32_t piece(int row, int piece) const { return view().piece(row, piece); }
+  FMLA_DEVICE auto along_channels() const { return view().along_channels(); }
   FMLA_DEVICE auto along_tokens() const { return AlongTokens::at(address(), kGroupBytes); }
 };
 
@@ -59,8 +73,14 @@ using UpperSlab = Slab<kRows, kHalfChunks + 1>;
 constexpr int kUpperGroupBytes = UpperSlab<8>::kGroupBytes;
 constexpr int kRopeOffset = kHalfChunks * kAtomBytes;
 
-// Once a tile's scores are known its RoPE chunk is free, and holds P[query row][64 tokens].
-constexpr int kWeightsOffset = kRopeOffset;
+template <int kUpperStages>
+struct SlabStages {
+  LowerSlab<kTileTokens> lower[kLowerStages];
+  UpperSlab<kTileTokens> upper[kUpperStages];
+
+  // Once a tile's scores are known its RoPE chunk is free, and holds P[query row][64 tokens].
+  FMLA_DEVICE auto weights(int stage) const { return upper[stage].view(kHalfChunks); }
+};
 
 // The offset of the 16 channels that product number `step` sums over.
 constexpr int step_offset(int step) {
@@ -97,7 +117,12 @@ struct Cursor {
   FMLA_DEVICE int stage() const { return count % kStages; }
   FMLA_DEVICE int previous_stage() const { return (count + kStages - 1) % kStages; }
   FMLA_DEVICE int phase() const { return count / kStages % 2; }
-  FMLA_DEVICE void advance() { count = kStages == 2 || count + 1 < 2 * kStages ? count + 1 : 0; }
+  FMLA_DEVICE void advance() { count = kStages % 2 == 0 || count + 1 < 2 * kStages ? count + 1 : 0; }
+};
+
+// The power of two that a tile's values count, and the last tile's over it.
+struct Units {
+  float unit, change;
 };
 
 // Notes are indexed by the lower cursor's count, and written before their tile has a stage.
@@ -109,6 +134,8 @@ struct RingState {
   TileNote notes[kNotes];
   float decay[kStages][kRows];       // the factor on a row's output before this tile is added
   float normaliser[kStages][kRows];  // the factor after it, if it is the last
+  float row_scale[kRows];  // over encoded tokens: from sums of float16 products to scores in base 2
+  float value_scale;       // and the cache's scale
   Barrier filled[2][kStages];        // the half is in, and so is the tile's note
   Barrier weighted[kStages];         // P and the factors are in
   Barrier turn[kStages];             // the tensor cores are free for the upper values

@@ -1,30 +1,35 @@
 // The score warpgroup turns each tile into softmax weights, and writes the rows' log-sum-exps.
+// It is the critical path of every loop, so whatever can be done while products run is done then.
 #pragma once
 
-#include "common/loop/block.cuh"
-#include "common/loop/widen_queries.cuh"
+#include "common/loop/queries.cuh"
 #include "common/softmax.cuh"
 
 namespace fmla {
 
-template <class Loop>
+template <class Loop, class Source>
 class Scorer {
  public:
-  FMLA_DEVICE Scorer(const Results& results, int cluster, BlockMemory<Loop>& memory, int tune)
-      : results_(results), cluster_(cluster), memory_(memory), ring_(memory.ring), tune_(tune) {}
+  FMLA_DEVICE Scorer(const LoopArguments<Source>& arguments, BlockMemory<Loop>& memory)
+      : args_(arguments), results_(arguments.results), memory_(memory), ring_(memory.ring) {}
 
   FMLA_DEVICE void run() {
     for (int segment = 0; segment < uniform(memory_.share.segments()); ++segment) {
       take_queries(segment);
       RunningSoftmax softmax[kThreadRows];
       for (bool last = false, turn_owed = false; !last; turn_owed = true) {
-        score_tile(segment, turn_owed);
         const TileNote& note = ring_.note(lower_.count);
-        last = uniform(note.last);
-        if (Loop::kQueryBuffers == 1 && last) ring_.queries_used.arrive_for_warp();
-        scale_and_mask(note, softmax);
-        weigh(note, softmax);
-        if (last) finish(note, softmax);
+        float factors[kThreadRows];
+        bool plain;
+        score_tile(segment, turn_owed, [&] {
+          last = any_lane(note.last);
+          plain = !any_lane(!read_factors(note, factors));
+        });
+        if (Loop::kQueriesInRing && last) ring_.queries_used.arrive_for_warp();
+        if (results_.options.cap > 0) apply_cap(factors);
+        if (!plain) scale_and_mask(note, factors, softmax);
+        const float value_unit = weigh(note, factors, softmax, last);
+        if (last) finish(note, softmax, value_unit);
         fence_for_async_units();
         ring_.weighted[upper_.stage()].arrive_for_warp();
         upper_.advance(), lower_.advance();
@@ -36,35 +41,46 @@ class Scorer {
  private:
   using Scores = typename Loop::Scores;
   static constexpr int kThreadRows = Loop::kThreadRows, kThreadTokens = Scores::kThreadTokens;
-
   static constexpr bool kEncoded = Loop::Storage::kEncoded;
   // Float16 weights reach 2^7, not 1, so that a long tail of small ones does not underflow.
   static constexpr float kHeadroom = std::is_same_v<typename Loop::Element, Float16> ? 7 : 0;
   static constexpr int kStepsAfterTurn = 4;  // covers the value warps' wake-up
 
   FMLA_DEVICE void take_queries(int segment) {
-    if constexpr (kEncoded) {
-      const int request = memory_.share.begin.request + segment;
-      const float k_scale = element_or(results_.options.k_scale, request, 1.f);
-      const float q_scale = element_or(results_.options.q_scale, request, 1.f);
-      ring_.queries_filled.wait(segment % 2);
-      sync_score_group();  // every warp is done with the scales of the last request
-      if (threadIdx.x % kGroupThreads == 0) memory_.staging.value_scale = k_scale;
-      widen_queries<Loop::kChunks>(results_.q.dtype, results_.q.scale * kLog2E * q_scale * k_scale,
-                                   memory_.buffers.lower_queries[0],
-                                   memory_.upper_queries(upper_.stage(), 0), memory_.staging.row_scale);
-      fence_for_async_units();
-      sync_score_group();
-    }
+    if constexpr (kEncoded) widen(segment);
     if constexpr (Loop::kQueriesInRing) {
       ring_.filled[kUpper][upper_.stage()].wait(upper_.phase());
       scores_.take_upper_queries(memory_.upper[upper_.stage()].address());
       // The value warps skip this stage, so every barrier of it is passed here.
       ring_.weighted[upper_.stage()].arrive_for_warp();
-      ring_.release(kUpper, upper_.stage(), cluster_, 2);
+      ring_.release(kUpper, upper_.stage(), args_.cluster, 2);
       upper_.advance();
       give_turn(true);
     }
+  }
+
+  FMLA_DEVICE void widen(int segment) {
+    const int request = memory_.share.begin.request + segment;
+    const float k_scale = element_or(results_.options.k_scale, request, 1.f);
+    const float q_scale = element_or(results_.options.q_scale, request, 1.f);
+    auto& lower = memory_.buffers.lower_queries[0];
+    auto& upper = memory_.upper_queries(upper_.stage(), 0);
+    if constexpr (Loop::kDirect) {
+      // Its loader runs several requests ahead, and must not wait for the one query buffer.
+      const QueryRows<Loop> rows(results_, memory_.place, args_.source.request(request));
+      rows.template load<kLower>(lower), rows.template load<kUpper>(upper);
+      commit_copies();
+      scores_.begin_request();
+      wait_copies<0>();
+    } else {
+      ring_.queries_filled.wait(segment % 2);
+    }
+    sync_score_group();  // also: every warp is done with the scales of the last request
+    if (threadIdx.x % kGroupThreads == 0) ring_.value_scale = k_scale;
+    widen_queries<Loop>(results_.q.dtype, results_.q.scale * kLog2E * q_scale * k_scale, lower,
+                        upper, ring_.row_scale);
+    fence_for_async_units();
+    sync_score_group();
   }
 
   // Lets the upper value warps start on the previous tile.
@@ -74,71 +90,93 @@ class Scorer {
     }
   }
 
-  // While memory is the limit, holding the values back would only keep their stage longer.
-  FMLA_DEVICE void wait_for_keys(const Barrier& filled, int phase, bool& turn_owed) {
-    if constexpr (Loop::kTakesTurns) {
-      const bool late = !filled.has_completed(phase) || (tune_ & 16);
-      give_turn(turn_owed && late);
-      turn_owed = turn_owed && !late;
+  // Calls `meanwhile` once the tile's note is in.
+  template <class Meanwhile>
+  FMLA_DEVICE void score_tile(int segment, bool turn_owed, Meanwhile meanwhile) {
+    if constexpr (Loop::kDirect) {
+      ring_.filled[kUpper][upper_.stage()].wait(upper_.phase());
+      meanwhile();
+      scores_.compute(memory_.buffers, memory_.stages[upper_.stage()], args_.format);
+    } else {
+      // With only two upper stages, the half that is released last has to be needed last.
+      constexpr Half kFirst = kEncoded ? kLower : kUpper;
+      score_half<kFirst, true>(segment, turn_owed);
+      score_half<kFirst == kLower ? kUpper : kLower, false>(segment, turn_owed);
+      meanwhile();
+      wait_products<0>(scores_.sums());
     }
-    filled.wait(phase);
-    if (!(tune_ & 512)) fence_for_async_units();
-  }
-
-  FMLA_DEVICE void score_tile(int segment, bool turn_owed) {
-#ifdef LOWER_FIRST
-    constexpr Half kFirst = kLower;
-#else
-    // With only two upper stages, the half that is released last has to be needed last.
-    constexpr Half kFirst = kEncoded ? kLower : kUpper;
-#endif
-    score_half<kFirst, true>(segment, turn_owed);
-    commit_products();
-    score_half<kFirst == kLower ? kUpper : kLower, false>(segment, turn_owed);
-    finish_products(scores_.sums());
   }
 
   template <Half kHalf, bool kFirst>
   FMLA_DEVICE void score_half(int segment, bool& turn_owed) {
-    constexpr int kSteps = chunks_of(kHalf, Loop::kChunks) * kChunkSteps;
     const int stage = kHalf == kUpper ? upper_.stage() : lower_.stage();
-    wait_for_keys(ring_.filled[kHalf][stage], kHalf == kUpper ? upper_.phase() : lower_.phase(),
-                  turn_owed);
+    if (!arrived_[kHalf]) {
+      const Barrier& filled = ring_.filled[kHalf][stage];
+      const int phase = kHalf == kUpper ? upper_.phase() : lower_.phase();
+      if constexpr (Loop::kTakesTurns) {
+        // While memory is the limit, holding the values back would only keep their stage longer.
+        const bool late = !filled.has_completed(phase);
+        give_turn(turn_owed && late);
+        turn_owed = turn_owed && !late;
+      }
+      filled.wait(phase);
+      fence_for_async_units();
+    }
+
     const AlongChannels keys = kHalf == kUpper ? memory_.upper[stage].along_channels()
                                                : memory_.lower[stage].along_channels();
-    if constexpr (kFirst) {
-      begin_products(scores_.sums());
-    } else {
-      resume_products();
-    }
+    if constexpr (kFirst) pin(scores_.sums());
+    begin_products();
     scores_.template add<kHalf, !kFirst>(memory_.buffers, segment, keys, 0);
+    constexpr int kSteps = chunks_of(kHalf, Loop::kChunks) * kChunkSteps;
 #pragma unroll
     for (int step = 1; step < kSteps; ++step) {
       if (!kFirst && step == kSteps - kStepsAfterTurn) give_turn(turn_owed);
       scores_.template add<kHalf, true>(memory_.buffers, segment, keys, step);
     }
+    commit_products();
   }
 
-  FMLA_DEVICE void scale_and_mask(const TileNote& note, RunningSoftmax (&softmax)[kThreadRows]) {
-    // Fused into the subtraction of the maximum, this product would leave its rounding error in
-    // the exponent, which overflows for extreme scores.
-    for_each_score([&](int r, int, float& score) {
-      if constexpr (kEncoded) {
-        score = rounded_product(score, memory_.staging.row_scale[Loop::row(r)] * note.unit);
-      } else {
-        score = rounded_product(score, results_.q.scale * kLog2E);
-      }
-    });
-    if (results_.options.cap > 0) {
-      const float cap = results_.options.cap * kLog2E, inverse = fast_reciprocal(cap);
-      for_each_score([&](int, int, float& score) { score = soft_cap(score, cap, inverse); });
-    }
-    if (note.present == ~uint64_t{0} && note.visible >= kTileTokens) return;
+  // Halves of the next tile that are in already need no wait, and share this tile's fence.
+  FMLA_DEVICE void look_ahead(bool last) {
+    auto upper = upper_;
+    auto lower = lower_;
+    upper.advance(), lower.advance();
+    const bool tile_is_next = !(Loop::kQueriesInRing && last) && !(args_.tune & 512);
+    arrived_[kUpper] =
+        any_lane(ring_.filled[kUpper][upper.stage()].has_completed(upper.phase())) && tile_is_next;
+    arrived_[kLower] =
+        any_lane(ring_.filled[kLower][lower.stage()].has_completed(lower.phase())) && tile_is_next;
+  }
 
+  // What takes each row's sums to scores in base 2. Returns whether that is all there is to do,
+  // and keeps their order.
+  FMLA_DEVICE bool read_factors(const TileNote& note, float (&factors)[kThreadRows]) const {
+    bool plain = note.present == ~uint64_t{0} && note.visible >= kTileTokens;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      const int visible = min(note.visible, kTileTokens) +
-                          results_.grid.query_of(memory_.place, Loop::row(r));
+      factors[r] = kEncoded ? ring_.row_scale[Loop::row(r)] : results_.q.scale * kLog2E;
+      if constexpr (kEncoded && !Loop::kDirect) factors[r] *= note.unit;
+      plain &= factors[r] > 0;
+    }
+    return plain;
+  }
+
+  FMLA_DEVICE void apply_cap(float (&factors)[kThreadRows]) {
+    const float cap = results_.options.cap * kLog2E, inverse = fast_reciprocal(cap);
+    for_each_score([&](int r, int, float& score) { score = fine_tanh(score * factors[r] * inverse); });
+#pragma unroll
+    for (float& factor : factors) factor = cap;
+  }
+
+  FMLA_DEVICE void scale_and_mask(const TileNote& note, float (&factors)[kThreadRows],
+                                  RunningSoftmax (&softmax)[kThreadRows]) {
+    for_each_score([&](int r, int, float& score) { score *= factors[r]; });
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      factors[r] = 1;
+      const int visible =
+          min(note.visible, kTileTokens) + results_.grid.query_of(memory_.place, Loop::row(r));
       const uint64_t hidden = visible < kTileTokens ? ~uint64_t{0} << max(visible, 0) : 0;
       const uint64_t shown = (note.present & ~hidden) >> Scores::first_token();
 #pragma unroll
@@ -149,45 +187,76 @@ class Scorer {
     }
   }
 
-  FMLA_DEVICE void weigh(const TileNote& note, RunningSoftmax (&softmax)[kThreadRows]) {
-    float highest[kThreadRows] = {};
-    for_each_score(
-        [&](int r, int t, float& score) { highest[r] = t ? fmaxf(highest[r], score) : score; });
-    Scores::max_over_tokens(highest, memory_.buffers, upper_.stage());
+  // Returns the unit in which the value warps now count their sums.
+  FMLA_DEVICE float weigh(const TileNote& note, const float (&factors)[kThreadRows],
+                          RunningSoftmax (&softmax)[kThreadRows], bool last) {
+    // Fused into the subtraction of the maximum, a score's factor would leave its rounding error
+    // in the exponent, which overflows for extreme scores.
+    float highest[kThreadRows];
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      float decay = softmax[r].raise(highest[r] - kHeadroom);
-      if constexpr (kEncoded) decay *= note.unit_change;
+      highest[r] = rounded_product(highest_of<0, kThreadTokens>(r), factors[r]);
+    }
+    Scores::max_over_tokens(highest, memory_.exchange, lower_.stage());
+
+    Units units{1, 1};
+    if constexpr (Loop::kDirect) {
+      units = scores_.settle_units(memory_.stages[upper_.stage()]);
+    } else if constexpr (kEncoded) {
+      units = {note.unit, note.unit_change};
+    }
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      const float decay = softmax[r].raise(highest[r] - kHeadroom) * units.change;
       if (Scores::leads_rows()) ring_.decay[upper_.stage()][Loop::row(r)] = decay;
     }
-    for_each_score([&](int r, int, float& score) { score = softmax[r].admit(score); });
-    scores_.store_weights(memory_.upper[upper_.stage()].address() + kWeightsOffset);
+    for_each_score([&](int r, int, float& score) {
+      score = softmax[r].admit(rounded_product(score, factors[r]));
+    });
+    if constexpr (!Loop::kDirect) look_ahead(last);
+    scores_.store_weights(memory_.weights(upper_.stage()));
+    return units.unit;
   }
 
-  FMLA_DEVICE void finish(const TileNote& note, RunningSoftmax (&softmax)[kThreadRows]) {
+  template <int kBegin, int kEnd>
+  FMLA_DEVICE float highest_of(int r) {
+    if constexpr (kBegin + 1 == kEnd) {
+      return scores_.at(r, kBegin);
+    } else {
+      constexpr int kMiddle = (kBegin + kEnd) / 2;
+      return fmaxf(highest_of<kBegin, kMiddle>(r), highest_of<kMiddle, kEnd>(r));
+    }
+  }
+
+  FMLA_DEVICE void finish(const TileNote& note, RunningSoftmax (&softmax)[kThreadRows],
+                          float value_unit) {
     float sums[kThreadRows];
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) sums[r] = softmax[r].sum;
-    Scores::sum_over_tokens(sums, memory_.buffers);
-    if (!Scores::leads_rows()) return;
+    Scores::sum_over_tokens(sums, memory_.exchange);
+
+    // Every lane has the totals of its rows, so a different lane can finish each.
+    const int own = Scores::row_to_finish();
+    if (own >= kThreadRows) return;
+    RunningSoftmax whole;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      const RunningSoftmax whole{softmax[r].max, sums[r]};
-      const Row row = results_.grid.row(memory_.place, note.destination.request, Loop::row(r));
-      float sink = -kInfinity;
-      if (note.destination.slot != Partials::kWhole) {
-        results_.partials.lse[note.destination.slot * Loop::kRows + Loop::row(r)] = whole.log2_sum();
-      } else if (row.live) {
-        sink = element_or(results_.options.sink, row.head, sink);
-        whole.store_statistics(results_.q, row);
-        if (float* const max_logits = results_.options.max_logits) {
-          max_logits[row.offset(results_.q.lse)] = (whole.max + kHeadroom) * kLn2;
-        }
-      }
-      float normaliser = whole.normaliser(sink);
-      if constexpr (kEncoded) normaliser *= note.unit * memory_.staging.value_scale;
-      ring_.normaliser[upper_.stage()][Loop::row(r)] = normaliser;
+      if (r == own) whole = {softmax[r].max, sums[r]};
     }
+    const auto [request, slot] = note.destination;
+    float sink = -kInfinity;
+    if (slot != Partials::kWhole) {
+      results_.partials.lse[slot * Loop::kRows + Loop::row(own)] = whole.log2_sum();
+    } else if (const Row row = results_.grid.row(memory_.place, request, Loop::row(own)); row.live) {
+      sink = element_or(results_.options.sink, row.head, sink);
+      whole.store_statistics(results_.q, row);
+      if (float* const max_logits = results_.options.max_logits) {
+        max_logits[row.offset(results_.q.lse)] = (whole.max + kHeadroom) * kLn2;
+      }
+    }
+    float normaliser = whole.normaliser(sink);
+    if constexpr (kEncoded) normaliser *= value_unit * ring_.value_scale;
+    ring_.normaliser[upper_.stage()][Loop::row(own)] = normaliser;
   }
 
   template <class Visit>
@@ -199,13 +268,13 @@ class Scorer {
     }
   }
 
+  const LoopArguments<Source>& args_;
   const Results& results_;
-  const int cluster_;
   BlockMemory<Loop>& memory_;
   RingState<Loop::kUpperStages, Loop::kRows>& ring_;
-  const int tune_;
   Cursor<Loop::kUpperStages> upper_;
   Cursor<kLowerStages> lower_;
+  bool arrived_[2] = {};  // by Half, of the next tile
   Scores scores_;
 };
 

@@ -1,8 +1,8 @@
-// What the two kinds of loader warpgroup share: the walk over the block's tiles, the queries and
-// the notes. Each warp looks after 16 tokens of every tile, token t in lanes t and t + 16.
+// What the kinds of loader warpgroup share: the walk over the block's tiles, and their notes.
+// Lanes t and t + 16 of a warp find its token t.
 #pragma once
 
-#include "common/loop/block.cuh"
+#include "common/loop/queries.cuh"
 
 namespace fmla {
 
@@ -13,8 +13,7 @@ class Walker {
       : args_(arguments), memory_(memory), warp_(warp_id() % kGroupWarps) {}
 
  protected:
-  static constexpr int kWarpRows = kTileTokens / kGroupWarps;
-  static constexpr int kPassRows = kWarpSize / 8;  // 8 lanes copy 128 bytes of one row
+  static constexpr int kCopyArrivals = kGroupThreads + kGroupWarps;
 
   FMLA_DEVICE void start() {
     request_ = uniform(memory_.share.begin.request);
@@ -79,41 +78,17 @@ class Walker {
     memory_.ring.queries_used.wait((segment_of(request) + 1) % 2);
   }
 
-  // Visits this lane's rows of the queries with (row of the block, the row in the tensors).
-  template <class Visit>
-  FMLA_DEVICE void for_each_query_row(int request_index, Visit visit) const {
-    const Request request = args_.source.request(request_index);
-#pragma unroll 1
-    for (int i = warp_ * kPassRows + fresh_lane_id() / 8; i < Loop::kRows; i += kGroupWarps * kPassRows) {
-      visit(i, args_.results.grid.row(memory_.place, request, i));
-    }
+  // Arrives once each thread's copies have landed, and the warp's bytes from the copy engine.
+  template <Half kHalf>
+  FMLA_DEVICE void hand_over_copies(int engine_bytes) {
+    filled<kHalf>().arrive_after_copies();
+    sync_warp();
+    if (elect_lane()) filled<kHalf>().arrive_expecting(engine_bytes);
+    cursor<kHalf>().advance();
   }
 
-  template <Half kHalf, class Target>
-  FMLA_DEVICE void load_queries(int request, const Target& slab) const {
-    const Queries& q = args_.results.q;
-    for_each_query_row(request, [&](int i, const Row& row) {
-      const uint32_t target = slab.piece(i, fresh_lane_id() % 8);
-      copy_query<kHalfChunks>(target, q.nope, row, kHalf * kValueWidth / 2);
-      if constexpr (kHalf == kUpper && Loop::kChunks > kValueChunks) {
-        copy_query<1>(target + kRopeOffset, q.rope, row, 0);
-      }
-    });
-  }
-
-  // For queries that can only be loaded at the last moment.
-  FMLA_DEVICE void prefetch_queries(int request) const {
-    const Queries& q = args_.results.q;
-    for_each_query_row(request, [&](int, const Row& row) {
-      if (!row.live) return;
-      prefetch_line(query_channel(q.nope, row, fresh_lane_id() % 8 * 64));
-      if (Loop::kChunks > kValueChunks) prefetch_line(query_channel(q.rope, row, 0));
-    });
-  }
-
-  static FMLA_DEVICE const std::byte* address_from_lane(const Token& token, int lane) {
-    return reinterpret_cast<const std::byte*>(
-        from_lane(reinterpret_cast<uint64_t>(token.address), lane));
+  FMLA_DEVICE QueryRows<Loop> query_rows(int request) const {
+    return {args_.results, memory_.place, args_.source.request(request)};
   }
 
   const LoopArguments<Source>& args_;
@@ -146,31 +121,7 @@ class Walker {
   }
 
   FMLA_DEVICE int token_index() const {
-    return tile_ * kTileTokens + warp_ * kWarpRows + fresh_lane_id() % kWarpRows;
-  }
-
-  FMLA_DEVICE bool byte_queries() const {
-    return Loop::Storage::kEncoded && args_.results.q.dtype == Dtype::kE4m3;
-  }
-
-  FMLA_DEVICE const std::byte* query_channel(const RowTensor<const void>& t, const Row& row,
-                                             int channel) const {
-    return static_cast<const std::byte*>(t.data) + (row.offset(t) + channel) * (byte_queries() ? 1 : 2);
-  }
-
-  // Copies this lane's 8 channels of each of kChunks chunks.
-  template <int kChunks>
-  FMLA_DEVICE void copy_query(uint32_t target, const RowTensor<const void>& t, const Row& row,
-                              int first_channel) const {
-    const std::byte* const source = query_channel(t, row, first_channel + fresh_lane_id() % 8 * 8);
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (byte_queries()) {
-        copy_async_8(target + chunk * kAtomBytes, source + chunk * 64, row.live);
-      } else {
-        copy_async(target + chunk * kAtomBytes, source + chunk * kChunkBytes, row.live);
-      }
-    }
+    return tile_ * kTileTokens + warp_ * kWarpTokens + fresh_lane_id() % kWarpTokens;
   }
 
   int tile_;  // the next one, or -1 past the end of the share

@@ -9,7 +9,7 @@
 // registers, which also spares shared-memory bandwidth; it arrives through the ring like a tile.
 #pragma once
 
-#include "common/loop/ring.cuh"
+#include "common/loop/storage.cuh"
 
 namespace fmla {
 
@@ -19,12 +19,23 @@ struct Wide {
   using Element = typename Storage::Element;
   static constexpr int kChunks = Storage::kChunks, kRows = 64;
   static constexpr int kUpperStages = Storage::kEncoded ? 2 : 3, kQueryBuffers = 1;
-  static constexpr bool kQueriesInRing = true, kTakesTurns = true;
-  static constexpr int kScoreRegisters = kChunks > kValueChunks ? 144 : 128, kLoaderRegisters = 192 - kScoreRegisters, kValueRegisters = 160;
+  static constexpr bool kQueriesInRing = true, kTakesTurns = true, kDirect = false;
+  // The four budgets add up to 512. Products cannot use a thread's first 24 registers or last 2.
+  static constexpr int kValueRegisters = 160;
+  static constexpr int kScoreRegisters = !Storage::kEncoded ? 152 : kChunks > kValueChunks ? 144 : 136;
+  static constexpr int kLoaderRegisters = 512 - 2 * kValueRegisters - kScoreRegisters;
+
+  struct StagesWithStaging : SlabStages<kUpperStages> {
+    StagedTile staging;
+    int4 exponents[kLowerStages];  // of the largest number that each loader warp has
+  };
+  using Stages = std::conditional_t<Storage::kEncoded, StagesWithStaging, SlabStages<kUpperStages>>;
 
   struct Buffers {
     LowerSlab<kRows> lower_queries[1];
   };
+
+  struct Exchange {};  // a row's tokens are all in one warp
 
   static constexpr int kThreadRows = 2;
   static FMLA_DEVICE int warp_row() { return threadIdx.x / kWarpSize % kGroupWarps * 16; }
@@ -34,9 +45,10 @@ struct Wide {
   class Scores {
    public:
     static constexpr int kThreadTokens = 16;
-    static FMLA_DEVICE int first_token() { return lane_id() % 4 * 2; }
+    static FMLA_DEVICE int first_token() { return fresh_lane_id() % 4 * 2; }
     static constexpr int token_step(int t) { return t / 2 * 8 + t % 2; }
     static FMLA_DEVICE bool leads_rows() { return lane_id() % 4 == 0; }
+    static FMLA_DEVICE int row_to_finish() { return fresh_lane_id() % 4; }
 
     FMLA_DEVICE float& at(int r, int t) { return s_[index(r, t)]; }
 
@@ -62,7 +74,7 @@ struct Wide {
     }
 
     // Also makes sure that every warp is done with the tile's keys.
-    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Buffers&, int) {
+    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Exchange&, int) {
 #pragma unroll
       for (float& v : x) {
         for (int mask = 1; mask < 4; mask *= 2) v = fmaxf(v, from_lane_xor(v, mask));
@@ -70,17 +82,17 @@ struct Wide {
       if constexpr (kChunks > kValueChunks) sync_score_group();
     }
 
-    static FMLA_DEVICE void sum_over_tokens(float (&x)[kThreadRows], Buffers&) {
+    static FMLA_DEVICE void sum_over_tokens(float (&x)[kThreadRows], Exchange&) {
 #pragma unroll
       for (float& v : x) {
         for (int mask = 1; mask < 4; mask *= 2) v += from_lane_xor(v, mask);
       }
     }
 
-    FMLA_DEVICE void store_weights(uint32_t target) {
+    FMLA_DEVICE void store_weights(SlabView<kUpperGroupBytes> target) {
 #pragma unroll
       for (int step = 0; step < kChunkSteps; ++step) {
-        store_matrices(target + matrix_offset(step), pack_8<Element>(s_ + 8 * step));
+        store_matrices(target.address + matrix_offset(step), pack_8<Element>(s_ + 8 * step));
       }
     }
 
@@ -106,7 +118,8 @@ struct Wide {
     }
 
     FMLA_DEVICE void accumulate(AlongChannels weights, AlongTokens values) {
-      begin_products(o_);
+      pin(o_);
+      begin_products();
 #pragma unroll
       for (int step = 0; step < kTileTokens / 16; ++step) {
 #pragma unroll
@@ -115,7 +128,8 @@ struct Wide {
                             values.rows_on(16 * step) + half * 2 * kAtomBytes);
         }
       }
-      finish_products(o_);
+      commit_products();
+      wait_products<0>(o_);
     }
 
     // The largest magnitude of a row. Its four lanes write the same unit for its four quarters.

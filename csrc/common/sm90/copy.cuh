@@ -34,6 +34,16 @@ FMLA_DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kInFlight) : "memory");
 }
 
+// Both addresses and the size are multiples of 16.
+FMLA_DEVICE void copy_bulk(uint32_t target, const void* source, uint32_t bytes,
+                           const Barrier& landed, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(landed.address()), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
 // Where a box begins in a tensor map of a paged cache (encode_cache_map).
 struct BoxOrigin {
   int token, head, page;
@@ -59,11 +69,6 @@ FMLA_DEVICE void copy_box_to_pair(uint32_t target, const CUtensorMap& map, BoxOr
       "l"(&map), "r"(origin.token), "r"(origin.head), "r"(origin.page), "r"(landed.address()),
       "h"(uint16_t{0b11}), "l"(static_cast<uint64_t>(policy))
       : "memory");
-}
-
-FMLA_DEVICE void prefetch_box(const CUtensorMap& map, BoxOrigin origin) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];" ::"l"(&map),
-               "r"(origin.token), "r"(origin.head), "r"(origin.page));
 }
 
 FMLA_DEVICE void prefetch_map(const CUtensorMap& map) {

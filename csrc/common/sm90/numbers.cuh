@@ -36,11 +36,23 @@ struct Float16 {
         : "r"(pair));
     return v;
   }
+  // Both of `a` times the sum of the two halves of `terms`, the larger of which is the low one.
+  static FMLA_DEVICE uint32_t product_by_sum(uint32_t a, uint32_t terms) {
+    asm("{ .reg .b16 large, small; .reg .b32 both, rest; mov.b32 {large, small}, %1;"
+        "  mov.b32 both, {small, small}; mul.rn.f16x2 rest, %0, both;"
+        "  mov.b32 both, {large, large}; fma.rn.f16x2 %0, %0, both, rest; }"
+        : "+r"(a)
+        : "r"(terms));
+    return a;
+  }
   static FMLA_DEVICE uint32_t product(uint32_t a, uint32_t b) {
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
 };
+
+// Bytes 0, 2, 1, 3.
+FMLA_DEVICE uint32_t transpose_bytes(uint32_t x) { return __byte_perm(x, 0, 0x3120); }
 
 // Each 8-bit format widens four codes to float16, which holds all their values exactly.
 struct E4m3 {

@@ -12,6 +12,13 @@ constexpr int kGroupWarps = 4;  // in a warpgroup
 constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 constexpr unsigned kAllLanes = 0xffffffff;
 
+// Calls body<0>() to body<kCount - 1>(), for loops whose index has to be a template argument.
+template <int kCount, int kIndex = 0, class Body>
+FMLA_DEVICE void unrolled(Body body) {
+  body.template operator()<kIndex>();
+  if constexpr (kIndex + 1 < kCount) unrolled<kCount, kIndex + 1>(body);
+}
+
 FMLA_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
 
 // For loops short of registers: what is derived from this is computed on the spot, not kept.
@@ -24,6 +31,11 @@ FMLA_DEVICE uint32_t fresh_lane_id() {
 template <class T>
 FMLA_DEVICE T from_lane(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
+}
+
+template <class T>
+FMLA_DEVICE T* pointer_from_lane(T* pointer, int lane) {
+  return reinterpret_cast<T*>(from_lane(reinterpret_cast<uint64_t>(pointer), lane));
 }
 
 template <class T>
@@ -79,6 +91,15 @@ FMLA_DEVICE void set_registers() {
   } else if constexpr (kWanted < kLaunched) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kWanted));
   }
+}
+
+// Each warp reads one 64-byte line of a kernel's arguments. The constant cache starts
+// cold, and its misses would otherwise come one after another on the critical path.
+template <class Arguments>
+FMLA_DEVICE void warm_arguments(const Arguments& arguments) {
+  const int word = warp_id() * 16;
+  const int value = reinterpret_cast<const int*>(&arguments)[word < sizeof(Arguments) / 4 ? word : 0];
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x5eed5eed; @p nanosleep.u32 0; }" ::"r"(value));
 }
 
 // A kernel may start before the one ahead of it ends. It touches no global memory before this.

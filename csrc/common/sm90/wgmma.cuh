@@ -42,21 +42,23 @@ FMLA_DEVICE void pin(float (&d)[kBlocks][kCount]) {
   for (auto& block : d) pin(block);
 }
 
-template <class Sums>
-FMLA_DEVICE void begin_products(Sums& d) {
-  pin(d);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+template <int kCount>
+FMLA_DEVICE void pin(uint4 (&a)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    asm volatile("" : "+r"(a[i].x), "+r"(a[i].y), "+r"(a[i].z), "+r"(a[i].w)::"memory");
+  }
 }
 
-// Closes a batch of products. More may follow on the same sums after resume_products.
+// Products go in batches. Pin the registers that a batch reads before it begins.
+FMLA_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FMLA_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-FMLA_DEVICE void resume_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-template <class Sums>
-FMLA_DEVICE void finish_products(Sums& d) {
-  commit_products();
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin(d);
+// Blocks until at most kInFlight batches are unfinished, after which `results` may be read.
+template <int kInFlight, class... Sums>
+FMLA_DEVICE void wait_products(Sums&... results) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kInFlight) : "memory");
+  (pin(results), ...);
 }
 
 // clang-format off
@@ -97,11 +99,19 @@ FMLA_DEVICE void multiply(float (&d)[kCount], A a, B b) {
 #undef FMLA_INPUTS
 }
 
-// A in registers, as load_matrices gives it; N is 64.
-template <class Element, bool kAdd = true, class B>
-FMLA_DEVICE void multiply(float (&d)[32], uint4 a, B b) {
-  FMLA_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", "r"(a.x), "r"(a.y), "r"(a.z),
-             "r"(a.w), "l"(b.descriptor()), "n"(int{kAdd}), "n"(B::kTransposed));
+// A in registers, as load_matrices gives it.
+template <class Element, bool kAdd = true, int kCount, class B>
+FMLA_DEVICE void multiply(float (&d)[kCount], uint4 a, B b) {
+#define FMLA_INPUTS "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "n"(int{kAdd}), "n"(B::kTransposed)
+  if constexpr (kCount == 8) {
+    FMLA_WGMMA(16, 8, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14", FMLA_INPUTS);
+  } else if constexpr (kCount == 16) {
+    FMLA_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", FMLA_INPUTS);
+  } else {
+    static_assert(kCount == 32, "N must be 16, 32 or 64");
+    FMLA_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", FMLA_INPUTS);
+  }
+#undef FMLA_INPUTS
 }
 // clang-format on
 

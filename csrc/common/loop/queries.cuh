@@ -1,0 +1,118 @@
+// Brings a block's queries into shared memory, and turns them into float16 to meet encoded keys.
+#pragma once
+
+#include "common/loop/block.cuh"
+
+namespace fmla {
+
+// A whole warpgroup holds one. Each lane finds a row of its warp's quarter.
+template <class Loop>
+class QueryRows {
+ public:
+  FMLA_DEVICE QueryRows(const Results& results, const Place& place, const Request& request)
+      : bytes_(Loop::Storage::kEncoded && results.q.dtype == Dtype::kE4m3 ? 1 : 2) {
+    const Row row = results.grid.row(place, request, first_row() + fresh_lane_id() % kWarpRows);
+    live_ = lanes_where(row.live);
+    nope_ = static_cast<const std::byte*>(results.q.nope.data) + row.offset(results.q.nope) * bytes_;
+    rope_ = static_cast<const std::byte*>(results.q.rope.data) + row.offset(results.q.rope) * bytes_;
+  }
+
+  template <Half kHalf, class Target>
+  FMLA_DEVICE void load(const Target& slab) const {
+    const uint32_t lane = fresh_lane_id();
+#pragma unroll 1
+    for (int pass = 0; pass < kWarpRows; pass += kPassRows) {
+      const uint32_t row = pass + lane / 8;
+      const uint32_t target = slab.piece(first_row() + row, lane % 8);
+      const bool live = live_ >> row & 1;
+      copy<kHalfChunks>(target, pointer_from_lane(nope_, row), kHalf * kValueWidth / 2 + lane % 8 * 8, live);
+      if constexpr (kHalf == kUpper && kHasRope) {
+        copy<1>(target + kRopeOffset, pointer_from_lane(rope_, row), lane % 8 * 8, live);
+      }
+    }
+  }
+
+  // Into L2, for queries that can only be loaded at the last moment.
+  FMLA_DEVICE void prefetch() const {
+    const uint32_t lane = fresh_lane_id();
+    if (live_ >> lane & 1) {
+#pragma unroll
+      for (int chunk = 0; chunk < kValueChunks; chunk += kWarpSize / kWarpRows) {
+        prefetch_line(nope_ + (chunk + lane / kWarpRows) * 64 * bytes_);
+      }
+      if (kHasRope) prefetch_line(rope_);
+    }
+  }
+
+ private:
+  static constexpr int kWarpRows = Loop::kRows / kGroupWarps;
+  static constexpr bool kHasRope = Loop::kChunks > kValueChunks;
+  static FMLA_DEVICE int first_row() { return threadIdx.x / kWarpSize % kGroupWarps * kWarpRows; }
+
+  // Copies 8 channels of each of kChunks chunks.
+  template <int kChunks>
+  FMLA_DEVICE void copy(uint32_t target, const std::byte* row, int channel, bool live) const {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (bytes_ == 1) {
+        copy_async_8(target + chunk * kAtomBytes, row + channel + chunk * 64, live);
+      } else {
+        copy_async(target + chunk * kAtomBytes, row + 2 * channel + chunk * kChunkBytes, live);
+      }
+    }
+  }
+
+  const int bytes_;  // of a channel
+  uint32_t live_;
+  const std::byte *nope_, *rope_;
+};
+
+// A whole warpgroup calls it, eight lanes to a row. A bfloat16 row gets a unit of its own, which
+// makes the conversion exact down to 2^-32 of its largest number. FP8 queries were loaded into the
+// first half of each 16-byte piece. Each row's scale becomes `scale` times its unit.
+template <class Loop, int kRows>
+FMLA_DEVICE void widen_queries(Dtype dtype, float scale, const LowerSlab<kRows>& lower,
+                               const UpperSlab<kRows>& upper, float (&row_scale)[kRows]) {
+#pragma unroll 1
+  for (int pass = 0; pass < kRows; pass += kGroupThreads / 8) {
+    const int row = pass + warp_id() % kGroupWarps * kPassRows + fresh_lane_id() / 8;
+    const int piece = fresh_lane_id() % 8;
+    const auto address = [&](int chunk) {
+      return (chunk < kHalfChunks ? lower.piece(row, piece) : upper.piece(row, piece) - kRopeOffset) +
+             chunk * kAtomBytes;
+    };
+    uint4 v[Loop::kChunks];
+#pragma unroll
+    for (int chunk = 0; chunk < Loop::kChunks; ++chunk) v[chunk] = load_shared(address(chunk));
+    int unit = 0;
+    if (dtype == Dtype::kBfloat16) {
+      uint32_t largest = 0;
+#pragma unroll
+      for (const uint4& x : v) largest = largest_pair(largest, x);
+      for (int mask = 1; mask < 8; mask *= 2) {
+        largest = Bfloat16::larger(largest, from_lane_xor(largest, mask));
+      }
+      unit = unit_exponent(exponent_above_pair(largest));
+#pragma unroll
+      for (uint4& x : v) x = to_float16(x, power_of_two(-unit));
+    } else if (dtype == Dtype::kE4m3) {
+#pragma unroll
+      for (uint4& x : v) x = widen_8<E4m3>(x.x, x.y);
+    }
+    sync_warp();
+#pragma unroll
+    for (int chunk = 0; chunk < Loop::kChunks; ++chunk) {
+      if (Loop::kDirect && chunk < Loop::Storage::kCodeChunks) {
+        // Of 16 channels, codes meet the even pairs first and then the odd ones.
+        const uint32_t even = (address(chunk) ^ piece % 2 * 16) + piece % 2 * 8;
+        store_shared(even, uint2{v[chunk].x, v[chunk].z});
+        store_shared(even ^ 16, uint2{v[chunk].y, v[chunk].w});
+      } else {
+        store_shared(address(chunk), v[chunk]);
+      }
+    }
+    if (piece == 0) row_scale[row] = scale * power_of_two(unit);
+  }
+}
+
+}  // namespace fmla
