@@ -54,7 +54,9 @@ def assert_matches(result, exact, lengths=None, *, normal=True, bounds=None):
     (out, lse), (exact_out, exact_lse) = result, exact
     assert out.shape == exact_out.shape
     unit, relative_l2, lse_absolute = bounds or _HALF[out.dtype]
-    error = (out - exact_out).abs_()
+    # The nearest subnormal number is up to half their spacing away, however small the value.
+    finfo = torch.finfo(out.dtype)
+    error = (out - exact_out).abs_().sub_(finfo.tiny * unit_roundoff(out.dtype)).clamp_(min=0)
     row_error, row_norm = error.norm(dim=-1, keepdim=True), exact_out.norm(dim=-1, keepdim=True)
     row_rms = row_norm * out.shape[-1] ** -0.5
 
