@@ -105,6 +105,28 @@ void launcher(py::handle params_fields, py::handle stream_fields) {
   kLaunch(params, stream);
 }
 
+// Returns a function that runs this call on other tensors of the same shapes and strides.
+py::cpp_function prepare_mla_decode(py::handle params_fields) {
+  MlaDecodeParams prepared;
+  read(params_fields, prepared);
+  return [prepared](py::handle inputs, py::handle outputs, py::handle stream_fields) {
+    MlaDecodeParams p = prepared;
+    Stream stream;
+    read_fields(inputs, p.q.nope.data, p.q.rope.data, p.cache.data, p.table.data, p.lengths,
+                p.sharing.plan);
+    read_fields(outputs, p.q.out.data, p.q.lse.data, p.scratch);
+    read(stream_fields, stream);
+    if (!prepared.q.rope.data) {
+      p.q.rope.data = nullptr;
+    } else if (!p.q.rope.data) {  // a query in one part
+      const int channel_bytes = p.q.dtype == Dtype::kE4m3 ? 1 : 2;
+      p.q.rope.data = static_cast<const std::byte*>(p.q.nope.data) + kValueWidth * channel_bytes;
+    }
+    py::gil_scoped_release unlocked;
+    launch_mla_decode(p, stream);
+  };
+}
+
 }  // namespace
 }  // namespace fmla
 
@@ -116,5 +138,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("scratch_bytes", scratch_bytes);
   module.def("schedule", launcher<ScheduleParams, launch_schedule>);
   module.def("mla_decode", launcher<MlaDecodeParams, launch_mla_decode>);
+  module.def("prepare_mla_decode", prepare_mla_decode);
   module.def("sparse", launcher<SparseParams, launch_sparse>);
 }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import backends, caches, checks
+from . import backends, caches, checks, repeats
 from .caches import Declared
 from .device import hardware
 from .formats import Cache, Packed
@@ -51,6 +51,15 @@ def dense_decode(
     query: tuple[object] | tuple[object, object], call: DecodeCall, encoding: Encoding
 ) -> tuple[Tensor, Tensor]:
     """`query` is `(q,)` or `(q_nope, q_pe)`."""
+    key = None
+    if not (encoding.q_scale or encoding.k_scale):
+        metadata = call.tile_scheduler_metadata
+        passed_plan = getattr(metadata, "tile_scheduler_metadata", metadata)
+        tensors = (*(*query, None)[:2], *call[:3], passed_plan, call.num_splits, call.out)
+        key = repeats.signature(tensors, encoding, call.head_dim_v, call.softmax_scale, call.causal)
+        if results := repeats.repeat(key, tensors):
+            return results
+
     d_v = checks.positive_int("head_dim_v", call.head_dim_v)
     q, q_pe, d = check_query(query, d_v, encoding.q_dtypes)
     b, s_q, h_q, _ = q.shape
@@ -77,7 +86,10 @@ def dense_decode(
     lse = q.new_empty((b, h_q, s_q), dtype=torch.float32)
     if b and s_q and h_q:
         inputs = q, q_pe, cache, table, lengths, scale, causal
-        backends.run(MlaDecodeParams(*inputs, cut, plan, split, out, lse, q_scale, k_scale))
+        params = MlaDecodeParams(*inputs, cut, plan, split, out, lse, q_scale, k_scale)
+        backends.run(params)
+        if key:
+            repeats.remember(key, tensors, params)
     return out, lse
 
 

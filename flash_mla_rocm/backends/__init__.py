@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -14,10 +14,13 @@ from typing import Any, Protocol, cast
 from torch import Tensor
 
 from ..formats import Cache
-from ..params import HelperParams, Params
+from ..params import HelperParams, MlaDecodeParams, Params
 from .validate import check_device_data
 
 NAMES = ("native", "triton", "reference")
+
+# Takes the tensors of a dense decode call, and returns (out, lse) or None (see repeats.py).
+Repeat = Callable[..., tuple[Tensor, Tensor] | None]
 
 
 class Backend(Protocol):
@@ -35,6 +38,13 @@ class Backend(Protocol):
 
 _forced: ContextVar[str | None] = ContextVar("flash_mla_rocm_backend", default=None)
 _logged: set[str] = set()
+
+# Asking os.environ for a missing name costs a microsecond; asking the dict behind it does not.
+_ENVIRONMENT: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
+_SETTINGS = tuple(
+    name if _ENVIRONMENT is os.environ else os.fsencode(name)
+    for name in ("FLASH_MLA_ROCM_BACKEND", "FLASH_MLA_ROCM_CHECK", "FLASH_MLA_ROCM_LOG")
+)
 
 
 @cache
@@ -80,6 +90,17 @@ def choose(params: Params) -> str:
         return "triton"
     warnings.warn(f"flash_mla_rocm is using its slow reference backend: {reason}", stacklevel=2)
     return "reference"
+
+
+def overridden() -> bool:
+    """Whether anything asks for more than the automatic choice of backend."""
+    return _forced.get() not in (None, "native") or not _ENVIRONMENT.keys().isdisjoint(_SETTINGS)
+
+
+def prepare(params: MlaDecodeParams) -> Repeat | None:
+    """A quicker way to run calls that differ from this one only in their addresses, if any."""
+    native = cast(Any, load("native"))
+    return None if native.why_not(params) else cast(Repeat | None, native.prepare(params))
 
 
 def run(params: Params) -> None:

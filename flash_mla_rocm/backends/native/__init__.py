@@ -102,3 +102,7 @@ def describe(params: Params) -> str:
 
 def run(params: Params) -> None:
     launch.Launch(_extension, params.device_tensor).start(params)
+
+
+def prepare(params: MlaDecodeParams) -> launch.PreparedDecode | None:
+    return launch.Launch(_extension, params.out).prepare(params)

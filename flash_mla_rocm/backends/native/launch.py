@@ -29,7 +29,7 @@ Struct = tuple[Any, ...]
 
 
 def rows_of(tensor: Tensor, piece: int) -> Struct | None:
-    """The pointer and outer strides of a 4-D tensor, if its rows are aligned to `piece` elements."""
+    """The pointer and outer strides of a 4-D tensor whose rows align to `piece` elements."""
     pointer = tensor.data_ptr()
     first, second, third, last = tensor.stride()
     if (first | second | third) % piece:
@@ -64,6 +64,45 @@ def _selection(selection: Selection) -> Struct:
     return _paged_cache(cache), rows, indices.shape[2], _vector(lengths)
 
 
+class PreparedDecode:
+    """A dense decode call that lacks only its addresses. It keeps no tensor of the call alive."""
+
+    __slots__ = ("_device", "_float32", "_launch", "_lse_shape", "_out", "_out_shape", "_scratch")
+
+    def __init__(self, launch: Any, params: MlaDecodeParams, scratch_size: int) -> None:
+        self._launch = launch
+        self._device = params.out.get_device()
+        # `new_empty` is quickest with no keywords.
+        self._out, self._out_shape = params.out.new_empty(0), tuple(params.out.shape)
+        self._float32, self._lse_shape = params.lse.new_empty(0), tuple(params.lse.shape)
+        self._scratch = scratch_size
+
+    def __call__(
+        self,
+        q: Tensor,
+        q_pe: Tensor | None,
+        cache: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+        plan: Tensor,
+        _num_splits: Tensor | None,
+        out: Tensor | None,
+    ) -> tuple[Tensor, Tensor] | None:
+        if out is None:
+            out = self._out.new_empty(self._out_shape)
+        nope, keys, results = q.data_ptr(), cache.data_ptr(), out.data_ptr()
+        rope = 0 if q_pe is None else q_pe.data_ptr()
+        if (nope | rope | keys | results) % 16 or results in (nope, rope, keys):
+            return None
+        lse = self._float32.new_empty(self._lse_shape)
+        scratch = self._float32.new_empty(self._scratch) if self._scratch else None
+        inputs = nope, rope, keys, table.data_ptr(), lengths.data_ptr(), plan.data_ptr()
+        outputs = results, lse.data_ptr(), 0 if scratch is None else scratch.data_ptr()
+        stream = self._device, torch._C._cuda_getCurrentRawStream(self._device)
+        self._launch(inputs, outputs, stream)
+        return out, lse
+
+
 class Launch:
     """One call. It holds the scratch, and any copies, until the kernels are in the stream."""
 
@@ -77,7 +116,10 @@ class Launch:
 
     def start(self, params: Params) -> None:
         if isinstance(params, MlaDecodeParams):
-            self._mla_decode(params)
+            target, struct = self._mla_decode(params)
+            self._extension.mla_decode(struct, self._stream)
+            if target is not params.out:
+                params.out.copy_(target)
         elif isinstance(params, SparseDecodeParams):
             self._sparse(params, None)
         elif isinstance(params, SparsePrefillParams):
@@ -85,10 +127,26 @@ class Launch:
         else:
             assert isinstance(params, ScheduleParams)
             lengths, cut, plan, num_splits = params
-            struct = (lengths.data_ptr(), len(lengths), *cut, plan.data_ptr(), num_splits.data_ptr())
+            struct = (
+                lengths.data_ptr(),
+                len(lengths),
+                *cut,
+                plan.data_ptr(),
+                num_splits.data_ptr(),
+            )
             self._extension.schedule(struct, self._stream)
 
-    def _mla_decode(self, params: MlaDecodeParams) -> None:
+    def prepare(self, params: MlaDecodeParams) -> PreparedDecode | None:
+        """None for a call that needs copies, or does not use its plan."""
+        in_place = all(t is None or rows_of(t, 8) for t in (params.q, params.q_pe, params.out))
+        if not in_place or params.plan is None:
+            return None
+        struct = self._mla_decode(params)[1]
+        scratch_size = self._held[0].numel() if self._held else 0
+        return PreparedDecode(self._extension.prepare_mla_decode(struct), params, scratch_size)
+
+    def _mla_decode(self, params: MlaDecodeParams) -> tuple[Tensor, Struct]:
+        """Returns the tensor that the kernels will write, and the call's struct."""
         q, q_pe, cache, table, lengths, scale, causal, cut, plan, split, out, lse = params[:12]
         q_scale, k_scale, cap, ragged = params[12:]
         _, s_q, h_q, _ = out.shape
@@ -110,9 +168,7 @@ class Launch:
             (lengths.shape[0], *cut, split, 0 if plan is None else plan.data_ptr()),
             self._scratch(lse, s_q * h_q // h_kv, h_kv, cut) if split else 0,
         )
-        self._extension.mla_decode(struct, self._stream)
-        if target is not out:
-            out.copy_(target)
+        return target, struct
 
     def _sparse(self, params: SparseDecodeParams, max_logits: Tensor | None) -> None:
         q, selections, sink, scale, cut, plan, split, out, lse = params
