@@ -9,7 +9,6 @@
 namespace py = pybind11;
 
 namespace fmla {
-int g_tune = 0;
 namespace {
 
 template <class T>
@@ -53,8 +52,8 @@ void read(py::handle source, Sharing& s) {
 }
 
 void read(py::handle source, Queries& q) {
-  read_fields(source, q.dtype, q.out_dtype, q.queries, q.cache_heads, q.group, q.scale, q.nope, q.rope, q.out,
-              q.lse);
+  read_fields(source, q.dtype, q.out_dtype, q.queries, q.cache_heads, q.group, q.scale, q.nope,
+              q.rope, q.out, q.lse);
 }
 
 void read(py::handle source, PagedCache& c) {
@@ -71,7 +70,8 @@ void read(py::handle source, ScheduleParams& p) {
 }
 
 void read(py::handle source, MlaDecodeParams& p) {
-  read_fields(source, p.q, p.options, p.format, p.cache, p.table, p.lengths, p.ragged, p.causal, p.sharing, p.scratch);
+  read_fields(source, p.q, p.options, p.format, p.cache, p.table, p.lengths, p.ragged, p.causal,
+              p.sharing, p.scratch);
 }
 
 void read(py::handle source, Selection& s) {
@@ -133,7 +133,6 @@ py::cpp_function prepare_mla_decode(py::handle params_fields) {
 PYBIND11_MODULE(_native, module) {
   using namespace fmla;
   module.attr("ARCH") = FLASH_MLA_ROCM_ARCH;
-  module.def("tune", [](int t) { g_tune = t; });
   module.def("block_rows", block_rows);
   module.def("scratch_bytes", scratch_bytes);
   module.def("schedule", launcher<ScheduleParams, launch_schedule>);

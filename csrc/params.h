@@ -132,6 +132,4 @@ void launch_schedule(const ScheduleParams& params, Stream stream);
 void launch_mla_decode(const MlaDecodeParams& params, Stream stream);
 void launch_sparse(const SparseParams& params, Stream stream);
 
-extern int g_tune;
-
 }  // namespace fmla

@@ -96,7 +96,8 @@ FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
         lse[i] = exists ? r.partials.lse[at] : -kInfinity;
 #pragma unroll
         for (int v = 0; v < kVectors; ++v) {
-          values[i][v] = exists ? Stored<Element>::load(r.partials, at, column + v * kColumns) : Stored<Element>{};
+          values[i][v] = exists ? Stored<Element>::load(r.partials, at, column + v * kColumns)
+                                : Stored<Element>{};
         }
       }
 #pragma unroll
@@ -147,8 +148,9 @@ size_t scratch_bytes(int rows, int cache_heads, int parts) {
 }
 
 void launch_combine(const Results& results, int blocks, Stream stream) {
-  const LaunchShape shape{.grid = dim3(blocks, results.grid.rows_per_block / (kWarps * kRowsPerWarp)),
-                          .threads = kWarps * kWarpSize};
+  const LaunchShape shape{
+      .grid = dim3(blocks, results.grid.rows_per_block / (kWarps * kRowsPerWarp)),
+      .threads = kWarps * kWarpSize};
   if (results.q.out_dtype == Dtype::kBfloat16) {
     launch<combine_kernel<Bfloat16>>(shape, results, stream);
   } else {

@@ -91,7 +91,8 @@ struct Partials {
   static FMLA_DEVICE int unit_of(int channel) { return channel / 256 * 4 + channel % 64 / 16; }
 
   static size_t bytes(size_t blocks, int rows) {
-    return blocks * (2 * rows * (kValueWidth + kRowUnits + 1) * sizeof(float) + sizeof(SplitRecord));
+    return blocks *
+           (2 * rows * (kValueWidth + kRowUnits + 1) * sizeof(float) + sizeof(SplitRecord));
   }
 
   static Partials within(std::byte* scratch, size_t blocks, int rows) {

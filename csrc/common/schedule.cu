@@ -63,7 +63,8 @@ __global__ void __launch_bounds__(kThreads) schedule_kernel(const Arguments p) {
 }  // namespace
 
 void launch_schedule(const ScheduleParams& params, Stream stream) {
-  launch<schedule_kernel>({.grid = 1, .threads = kThreads}, Arguments{params, Divisor(params.parts)}, stream);
+  launch<schedule_kernel>({.grid = 1, .threads = kThreads},
+                          Arguments{params, Divisor(params.parts)}, stream);
 }
 
 }  // namespace fmla

@@ -12,7 +12,7 @@ struct DividedSharing : Sharing {
 };
 
 struct Share {
-  Cut begin, end;  // the end is exclusive
+  Cut begin, end;       // the end is exclusive
   int64_t begin_start;  // where the request of `begin` starts on the line
   int64_t length;       // of every part
 
@@ -75,7 +75,8 @@ class ShareFinder {
       const Cut cut = cuts[side];
       const int64_t offset = min((part + side) * share, sums[2]) - sums[side];
       const bool inside = cut.request >= 0 && cut.request < sharing.requests;
-      right &= inside ? offset >= 0 && offset < costs[side] : cut.request == sharing.requests && offset == 0;
+      right &= inside ? offset >= 0 && offset < costs[side]
+                      : cut.request == sharing.requests && offset == 0;
       right &= cut.tile == cut_at(cut.request, offset, sharing.request_cost).tile;
       ends[side] = {cut, sums[side]};
     }

@@ -6,10 +6,8 @@ namespace fmla {
 
 void launch_mla_decode(const MlaDecodeParams& params, Stream stream) {
   LoopArguments<PagedTokens> args(params, params.q.queries);
-  const int readers = args.results.grid.blocks_per_head.value;
-  if (args.source.boxes && readers % 2 == 0 && !(g_tune & 2)) args.cluster = 2;
   // Tokens that are read once should not push the partial results out of L2.
-  if ((readers == args.cluster) != bool(g_tune & 8)) args.policy = L2Policy::kEvictFirst;
+  if (args.results.grid.blocks_per_head.value == 1) args.policy = L2Policy::kEvictFirst;
   if (params.format != Format::kPlain) return launch_encoded_decode(args, stream);
   launch_plain(args, stream);
 }

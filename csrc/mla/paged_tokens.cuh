@@ -27,13 +27,14 @@ struct PagedTokens {
         lengths(p.lengths),
         ragged(p.ragged),
         page_size(p.cache.page_size),
-        capacity(std::min<int64_t>(int64_t{table.columns} * cache.page_size, INT_MAX - kTileTokens)),
+        capacity(
+            std::min<int64_t>(int64_t{table.columns} * cache.page_size, INT_MAX - kTileTokens)),
         queries(p.q.queries),
         causal(p.causal) {
     if (p.format != Format::kPlain) return;
     const int heads = p.q.cache_heads, upper_chunks = kHalfChunks + (p.q.rope.data != nullptr);
     boxes = encode_cache_map(maps[kLower], cache, heads, 0, kHalfChunks) &&
-            encode_cache_map(maps[kUpper], cache, heads, kHalfChunks, upper_chunks) && !(g_tune & 1);
+            encode_cache_map(maps[kUpper], cache, heads, kHalfChunks, upper_chunks);
   }
 
   // Ragged offsets are clamped, so that rows stay within the tensors.
@@ -50,9 +51,10 @@ struct PagedTokens {
     if (!ragged.page_starts) return tokens <= capacity ? static_cast<int>(tokens) : -1;
 
     const uint32_t first = ragged.page_starts[index], end = ragged.page_starts[index + 1];
-    const uint32_t first_query = ragged.query_starts[index], end_query = ragged.query_starts[index + 1];
-    if (first_query > end_query || end_query > ragged.total_queries || end_query - first_query > queries ||
-        first > end || end > table.columns) {
+    const uint32_t first_query = ragged.query_starts[index],
+                   end_query = ragged.query_starts[index + 1];
+    if (first_query > end_query || end_query > ragged.total_queries ||
+        end_query - first_query > queries || first > end || end > table.columns) {
       return -1;
     }
     if (first == end || first_query == end_query) return 0;
@@ -76,15 +78,18 @@ struct PagedTokens {
     const uint32_t offset = token - page_size.quotient(token) * page_size.value;
     const bool present = page >= 0 && page < cache.pages;
     const std::byte* const address = cache.data + (present ? page : 0u) * cache.page_stride_bytes +
-                                     offset * cache.token_stride_bytes + head * cache.head_stride_bytes;
-    return Token(present, page >= cache.pages || s.length < 0, address, page, offset, page_size.value);
+                                     offset * cache.token_stride_bytes +
+                                     head * cache.head_stride_bytes;
+    return Token(present, page >= cache.pages || s.length < 0, address, page, offset,
+                 page_size.value);
   }
 
   // Prefetches the table where a block will probably begin.
   FMLA_DEVICE void expect(Cut cut) const {
     const uint32_t token = static_cast<uint32_t>(cut.tile) * kTileTokens;
     if (ragged.page_starts || token >= capacity) return;
-    prefetch_line(table.data + cut.request * table.row_stride + page_size.quotient(token) * table.column_stride);
+    prefetch_line(table.data + cut.request * table.row_stride +
+                  page_size.quotient(token) * table.column_stride);
   }
 };
 

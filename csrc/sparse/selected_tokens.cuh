@@ -57,7 +57,8 @@ struct SelectedTokens {
 
   FMLA_DEVICE const int32_t* entry(const Segment& s, uint32_t token) const {
     const bool extra = token >= s.first_list_length;
-    return s.lists[extra] + (token - (extra ? s.first_list_length : 0)) * lists[extra].selection.indices.head_stride;
+    return s.lists[extra] +
+           (token - (extra ? s.first_list_length : 0)) * lists[extra].selection.indices.head_stride;
   }
 
   FMLA_DEVICE Token locate(const Segment& s, int token, int entry, int) const {
@@ -66,7 +67,8 @@ struct SelectedTokens {
     const bool present = static_cast<uint32_t>(entry) < list.slots;
     const uint32_t slot = present ? entry : 0, page = list.page_size.quotient(slot);
     const uint32_t offset = slot - page * list.page_size.value;
-    return Token(present, false, cache.data + page * cache.page_stride_bytes + offset * cache.token_stride_bytes,
+    return Token(present, false,
+                 cache.data + page * cache.page_stride_bytes + offset * cache.token_stride_bytes,
                  page, offset, list.page_size.value);
   }
 
@@ -74,7 +76,8 @@ struct SelectedTokens {
   FMLA_DEVICE void expect(Cut cut) const {
     const uint32_t token = static_cast<uint32_t>(cut.tile) * kTileTokens;
     const Selection& main = lists[0].selection;
-    if (token < main.topk) prefetch_line(lists[0].row(request(cut.request)) + token * main.indices.head_stride);
+    if (token < main.topk)
+      prefetch_line(lists[0].row(request(cut.request)) + token * main.indices.head_stride);
   }
 };
 

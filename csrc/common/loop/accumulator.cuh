@@ -8,8 +8,13 @@ namespace fmla {
 template <class Loop, class Source>
 class Accumulator {
  public:
-  FMLA_DEVICE Accumulator(const LoopArguments<Source>& arguments, BlockMemory<Loop>& memory, Half half)
-      : args_(arguments), results_(arguments.results), memory_(memory), ring_(memory.ring), half_(half) {}
+  FMLA_DEVICE Accumulator(const LoopArguments<Source>& arguments, BlockMemory<Loop>& memory,
+                          Half half)
+      : args_(arguments),
+        results_(arguments.results),
+        memory_(memory),
+        ring_(memory.ring),
+        half_(half) {}
 
   FMLA_DEVICE void run() {
     for (int segment = uniform(memory_.share.segments()); segment > 0; --segment) {
@@ -56,8 +61,8 @@ class Accumulator {
   }
 
   FMLA_DEVICE void release() {
-    if (!Loop::kDirect && half_ == kLower) ring_.release(kLower, lower_.stage(), args_.cluster);
-    ring_.release(kUpper, upper_.stage(), args_.cluster);
+    if (!Loop::kDirect && half_ == kLower) ring_.drained[kLower][lower_.stage()].arrive_for_warp();
+    ring_.drained[kUpper][upper_.stage()].arrive_for_warp();
     upper_.advance(), lower_.advance();
   }
 

@@ -36,8 +36,6 @@ struct LoopArguments {
   Results results;
   DividedSharing sharing;
   L2Policy policy = L2Policy::kNormal;  // of the cache
-  int cluster;  // 2: neighbouring blocks read the same tokens, and load half each for both
-  int tune;
   Format format;
 
   // `queries` is how many of them one request has.
@@ -46,8 +44,6 @@ struct LoopArguments {
       : source(p),
         results{p.q, p.options, RowGrid(queries * p.q.group, p.q.group, p.q.cache_heads)},
         sharing{p.sharing, Divisor(p.sharing.parts)},
-        cluster(1),
-        tune(g_tune),
         format(p.format) {
     results.partials = Partials::within(p.scratch, blocks(), results.grid.rows_per_block);
   }

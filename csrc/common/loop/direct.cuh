@@ -35,7 +35,9 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
   };
 
   // A lane of the value warps finds its 16 tokens' factors side by side.
-  static FMLA_DEVICE int factor_at(int token) { return token % 8 / 2 * 16 + token / 8 * 2 + token % 2; }
+  static FMLA_DEVICE int factor_at(int token) {
+    return token % 8 / 2 * 16 + token / 8 * 2 + token % 2;
+  }
 
   class Scores : public Layout::Scores {
    public:
@@ -95,7 +97,8 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
       const auto fold = [&](int group) {
 #pragma unroll
         for (int i = 0; i < kRows / 2; ++i) {
-          const float x = partial[group][i] * (Storage::kBlockScaled ? scales[i / 2 % 2][group] : 1);
+          const float x =
+              partial[group][i] * (Storage::kBlockScaled ? scales[i / 2 % 2][group] : 1);
           s_[i] = group ? s_[i] + x : x;
         }
         pin(s_);
@@ -202,7 +205,8 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
       const int warp = threadIdx.x / kWarpSize % kGroupWarps;
       const AlongChannels weights = stage.weights.along_channels();
       pin(o_);
-      // The last chunk goes first: it may be of another kind, and is best chosen before any product.
+      // The last chunk goes first: it may be of another kind, and is best chosen before any
+      // product.
 #pragma unroll
       for (int own = kHalfChunks - 1; own >= 0; --own) {
         const int chunk = half * kHalfChunks + own;
@@ -225,7 +229,8 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
     }
 
     template <class Code>
-    static FMLA_DEVICE void widen_codes(const Stage& stage, int chunk, int warp, uint4 (&a)[kSteps]) {
+    static FMLA_DEVICE void widen_codes(const Stage& stage, int chunk, int warp,
+                                        uint4 (&a)[kSteps]) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         // Each word is two channels of two tokens; a pair in A is one channel of both.
@@ -248,16 +253,18 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
     static FMLA_DEVICE void widen_rope(const Stage& stage, int warp, uint4 (&a)[kSteps]) {
       if constexpr (Storage::kBlockScaled) {
         const auto channels = [&](int token) {
-          const std::byte* const rope = stage.tokens.rows[token + lane_id() % 4 * 2] + Storage::kRopeAt;
-          const float2 x = Bfloat16::unpack(reinterpret_cast<const uint32_t*>(rope)[8 * warp + lane_id() / 4]);
+          const std::byte* const rope =
+              stage.tokens.rows[token + lane_id() % 4 * 2] + Storage::kRopeAt;
+          const float2 x =
+              Bfloat16::unpack(reinterpret_cast<const uint32_t*>(rope)[8 * warp + lane_id() / 4]);
           return float2{x.x * stage.inverse_unit, x.y * stage.inverse_unit};
         };
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
           const float2 t0 = channels(16 * step), t1 = channels(16 * step + 1);
           const float2 t8 = channels(16 * step + 8), t9 = channels(16 * step + 9);
-          a[step] = {Float16::pack(t0.x, t1.x), Float16::pack(t0.y, t1.y), Float16::pack(t8.x, t9.x),
-                     Float16::pack(t8.y, t9.y)};
+          a[step] = {Float16::pack(t0.x, t1.x), Float16::pack(t0.y, t1.y),
+                     Float16::pack(t8.x, t9.x), Float16::pack(t8.y, t9.y)};
         }
       }
     }

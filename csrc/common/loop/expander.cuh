@@ -127,15 +127,16 @@ class Expander : Walker<Loop, Source> {
 #pragma unroll
     for (const uint4& piece : trailer.rope) largest_rope = largest_pair(largest_rope, piece);
     int4& exponents = memory_.exponents[lower_.stage()];
-    reinterpret_cast<int*>(&exponents)[warp_] = max_over_warp(
-        max(exponent_of_codes<Storage>(scales), exponent_above_pair(largest_rope)));
+    reinterpret_cast<int*>(&exponents)[warp_] =
+        max_over_warp(max(exponent_of_codes<Storage>(scales), exponent_above_pair(largest_rope)));
     sync_load_group();
     unit_ = max(unit_, unit_exponent(largest_of(exponents)));
 #pragma unroll
     for (int i = 0; i < Storage::kScales; ++i) {
       const float factor = scales[i] * power_of_two(-unit_);
       const float rounded = Float16::unpack(Float16::pack(factor, 0)).x;
-      trailer.factors[i] = Float16::pack(factor, Storage::kScalesArePowersOfTwo ? factor : factor - rounded);
+      trailer.factors[i] =
+          Float16::pack(factor, Storage::kScalesArePowersOfTwo ? factor : factor - rounded);
     }
   }
 
@@ -163,7 +164,8 @@ class Expander : Walker<Loop, Source> {
     constexpr int kChunks = chunks_of(kHalf, Storage::kCodeChunks);
     const int row = fresh_lane_id() % kWarpTokens, side = fresh_lane_id() / kWarpTokens;
     const uint32_t source = staged(row) + kHalf * kHalfBytes + side * 16;
-    const uint32_t first_piece = this->template slab<kHalf>().piece(warp_ * kWarpTokens + row, 2 * side);
+    const uint32_t first_piece =
+        this->template slab<kHalf>().piece(warp_ * kWarpTokens + row, 2 * side);
     const auto target = [&](int chunk, int i) {
       return (first_piece ^ (i / 2 * 4 + i % 2) * 16) + chunk * kAtomBytes;
     };
@@ -179,14 +181,16 @@ class Expander : Walker<Loop, Source> {
     uint4 codes[kTurns];
 #pragma unroll
     for (int turn = -kAhead + 1; turn < kTurns; ++turn) {
-      if (const int read = turn + kAhead - 1; read < kTurns) codes[read] = load_shared(source + read * 32);
+      if (const int read = turn + kAhead - 1; read < kTurns)
+        codes[read] = load_shared(source + read * 32);
       if (turn < 0) continue;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const uint4 c = codes[turn];
         uint4 v = i ? widen_8<Code>(c.z, c.w) : widen_8<Code>(c.x, c.y);
         if constexpr (Storage::kBlockScaled) {
-          const uint32_t f = trailer.factors[(kHalf * kHalfChunks + turn / 2) / Storage::kScaleChunks];
+          const uint32_t f =
+              trailer.factors[(kHalf * kHalfChunks + turn / 2) / Storage::kScaleChunks];
           v = {scaled(v.x, f), scaled(v.y, f), scaled(v.z, f), scaled(v.w, f)};
         }
         store_shared(target(turn / 2, turn % 2 * 2 + i), v);

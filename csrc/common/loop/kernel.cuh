@@ -2,8 +2,8 @@
 //
 //     loader -> filled -> scorer -> weighted -> two accumulators -> drained -> loader
 //
-// A Source says where a request's tokens are, and a Loop (narrow.cuh, direct.cuh, wide.cuh) how the products
-// are laid out and what bounds them.
+// A Source says where a request's tokens are, and a Loop (narrow.cuh, direct.cuh, wide.cuh) how the
+// products are laid out and what bounds them.
 #pragma once
 
 #include "common/loop/accumulator.cuh"
@@ -50,24 +50,25 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   auto& memory = *static_cast<BlockMemory<Loop>*>(held_in_register(shared));
   static_assert(sizeof(memory) <= kSharedBytes, "exceeds Hopper's shared memory per block");
 
-  using Filler = std::conditional_t<Loop::kDirect, Stager<Loop, Source>, std::conditional_t<Loop::Storage::kEncoded, Expander<Loop, Source>, Loader<Loop, Source>>>;
+  using Filler = std::conditional_t<
+      Loop::kDirect, Stager<Loop, Source>,
+      std::conditional_t<Loop::Storage::kEncoded, Expander<Loop, Source>, Loader<Loop, Source>>>;
 
   // The loaders find their work meanwhile.
   const int warp = warp_id(), group = warp / kGroupWarps;
-  if (const int stage = warp - kGroupWarps; stage >= 0 && stage < Loop::kUpperStages && elect_lane()) {
-    memory.ring.init(stage, Filler::kArrivals, args.cluster);
-    publish_barriers_to_cluster();
+  if (const int stage = warp - kGroupWarps;
+      stage >= 0 && stage < Loop::kUpperStages && elect_lane()) {
+    memory.ring.init(stage, Filler::kArrivals);
+    fence_for_async_units();
     if constexpr (Source::kMayHaveBoxes) {
       if (args.source.boxes) prefetch_map(args.source.maps[stage % 2]);
     }
   }
   sync_warp();
-  if (!(args.tune & 4096)) warm_arguments(args);
-  if (args.cluster > 1) arrive_in_cluster();
+  warm_arguments(args);
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (group == 0) find_work(args, memory);
-  if (args.cluster > 1) wait_for_cluster();
   __syncthreads();
 
   constexpr int kLaunched = 65536 / kBlockThreads;
@@ -79,7 +80,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     Scorer<Loop, Source>(args, memory).run();
   } else {
     set_registers<kLaunched, Loop::kValueRegisters>();
-    if (threadIdx.x == kBlockThreads - 1 && args.results.partials.records) record_split(args, memory.share);
+    if (threadIdx.x == kBlockThreads - 1 && args.results.partials.records)
+      record_split(args, memory.share);
     sync_warp();
     Accumulator<Loop, Source>(args, memory, static_cast<Half>(group - 2)).run();
   }
@@ -88,16 +90,15 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 template <class Loop, class Source>
 void launch_loop(const LoopArguments<Source>& args, Stream stream) {
   const int blocks = args.blocks();
-  launch<attention_kernel<Loop, Source>>({.grid = dim3(blocks),
-                                          .threads = kBlockThreads,
-                                          .shared_bytes = sizeof(BlockMemory<Loop>),
-                                          .cluster = args.cluster},
-                                         args, stream);
-  if (args.results.partials.records && !(g_tune & 128)) launch_combine(args.results, blocks, stream);
+  launch<attention_kernel<Loop, Source>>(
+      {.grid = dim3(blocks), .threads = kBlockThreads, .shared_bytes = sizeof(BlockMemory<Loop>)},
+      args, stream);
+  if (args.results.partials.records) launch_combine(args.results, blocks, stream);
 }
 
 template <class Storage, int kRows>
-using NarrowFor = std::conditional_t<Storage::kEncoded, Direct<Storage, kRows>, Narrow<Storage, kRows>>;
+using NarrowFor =
+    std::conditional_t<Storage::kEncoded, Direct<Storage, kRows>, Narrow<Storage, kRows>>;
 
 // Picks the loop by the rows of a block.
 template <class Storage, class Source>

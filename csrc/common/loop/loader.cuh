@@ -37,13 +37,6 @@ class Loader : Walker<Loop, Source> {
       this->template hand_over_copies<kLower>(box_bytes);
       begins = this->request_ != request;
     }
-
-    // The other block of a cluster signals into this one's memory until the ring is empty.
-    if (args_.cluster == 1) return;
-    for (int i = 0; i < Loop::kUpperStages; ++i, upper_.advance()) {
-      this->template wait_for_stage<kUpper>();
-    }
-    for (int i = 0; i < kLowerStages; ++i, lower_.advance()) this->template wait_for_stage<kLower>();
   }
 
  private:
@@ -97,11 +90,7 @@ class Loader : Walker<Loop, Source> {
     const BoxOrigin origin{from_lane(token.offset, first), memory_.place.cache_head,
                            from_lane(token.page, first)};
     const Barrier& filled = this->template filled<kHalf>();
-    if (args_.cluster == 1) {
-      if (elect_lane()) copy_box(target, source.maps[kHalf], origin, filled, args_.policy);
-    } else if (first / 8 == blockIdx.x % 2) {
-      if (elect_lane()) copy_box_to_pair(target, source.maps[kHalf], origin, filled, args_.policy);
-    }
+    if (elect_lane()) copy_box(target, source.maps[kHalf], origin, filled, args_.policy);
   }
 };
 

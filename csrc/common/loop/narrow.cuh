@@ -47,7 +47,8 @@ struct NarrowLayout {
     FMLA_DEVICE float& at(int r, int t) { return s_[index(r, t)]; }
 
     // Also makes sure that every warp is done with the tile's keys.
-    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Exchange& exchange, int parity) {
+    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Exchange& exchange,
+                                            int parity) {
       reduce(x, exchange.maxima[parity], [](float a, float b) { return fmaxf(a, b); });
     }
 
@@ -60,8 +61,9 @@ struct NarrowLayout {
       const int warp = threadIdx.x / kWarpSize % kGroupWarps, lane = lane_id();
 #pragma unroll
       for (int i = 0; i < kRows / 16; ++i) {
-        store_matrices_transposed(target.piece(16 * i + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2),
-                                  pack_8<Element>(s_ + 8 * i));
+        store_matrices_transposed(
+            target.piece(16 * i + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2),
+            pack_8<Element>(s_ + 8 * i));
       }
     }
 
@@ -152,8 +154,9 @@ struct Narrow : NarrowLayout<Storage_, kRows_> {
     template <Half kHalf, bool kAdd>
     FMLA_DEVICE void add(Buffers& buffers, int segment, AlongChannels keys, int step) {
       const int buffer = segment % kQueryBuffers;
-      const AlongChannels queries = kHalf == kUpper ? buffers.upper_queries[buffer].along_channels()
-                                                    : buffers.lower_queries[buffer].along_channels();
+      const AlongChannels queries = kHalf == kUpper
+                                        ? buffers.upper_queries[buffer].along_channels()
+                                        : buffers.lower_queries[buffer].along_channels();
       multiply<Element, kAdd>(s_, keys + step_offset(step), queries + step_offset(step));
     }
   };

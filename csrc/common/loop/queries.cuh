@@ -13,8 +13,10 @@ class QueryRows {
       : bytes_(Loop::Storage::kEncoded && results.q.dtype == Dtype::kE4m3 ? 1 : 2) {
     const Row row = results.grid.row(place, request, first_row() + fresh_lane_id() % kWarpRows);
     live_ = lanes_where(row.live);
-    nope_ = static_cast<const std::byte*>(results.q.nope.data) + row.offset(results.q.nope) * bytes_;
-    rope_ = static_cast<const std::byte*>(results.q.rope.data) + row.offset(results.q.rope) * bytes_;
+    nope_ =
+        static_cast<const std::byte*>(results.q.nope.data) + row.offset(results.q.nope) * bytes_;
+    rope_ =
+        static_cast<const std::byte*>(results.q.rope.data) + row.offset(results.q.rope) * bytes_;
   }
 
   template <Half kHalf, class Target>
@@ -25,7 +27,8 @@ class QueryRows {
       const uint32_t row = pass + lane / 8;
       const uint32_t target = slab.piece(first_row() + row, lane % 8);
       const bool live = live_ >> row & 1;
-      copy<kHalfChunks>(target, pointer_from_lane(nope_, row), kHalf * kValueWidth / 2 + lane % 8 * 8, live);
+      copy<kHalfChunks>(target, pointer_from_lane(nope_, row),
+                        kHalf * kValueWidth / 2 + lane % 8 * 8, live);
       if constexpr (kHalf == kUpper && kHasRope) {
         copy<1>(target + kRopeOffset, pointer_from_lane(rope_, row), lane % 8 * 8, live);
       }
@@ -78,7 +81,8 @@ FMLA_DEVICE void widen_queries(Dtype dtype, float scale, const LowerSlab<kRows>&
     const int row = pass + warp_id() % kGroupWarps * kPassRows + fresh_lane_id() / 8;
     const int piece = fresh_lane_id() % 8;
     const auto address = [&](int chunk) {
-      return (chunk < kHalfChunks ? lower.piece(row, piece) : upper.piece(row, piece) - kRopeOffset) +
+      return (chunk < kHalfChunks ? lower.piece(row, piece)
+                                  : upper.piece(row, piece) - kRopeOffset) +
              chunk * kAtomBytes;
     };
     uint4 v[Loop::kChunks];

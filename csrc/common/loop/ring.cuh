@@ -60,7 +60,9 @@ struct alignas(kAtomBytes) Slab {
   std::byte bytes[kRows / 8 * kGroupBytes];
 
   FMLA_DEVICE uint32_t address() const { return shared_address(bytes); }
-  FMLA_DEVICE auto view(int chunk = 0) const { return SlabView<kGroupBytes>{address() + chunk * kAtomBytes}; }
+  FMLA_DEVICE auto view(int chunk = 0) const {
+    return SlabView<kGroupBytes>{address() + chunk * kAtomBytes};
+  }
   FMLA_DEVICE uint32_t piece(int row, int piece) const { return view().piece(row, piece); }
   FMLA_DEVICE auto along_channels() const { return view().along_channels(); }
   FMLA_DEVICE auto along_tokens() const { return AlongTokens::at(address(), kGroupBytes); }
@@ -117,7 +119,9 @@ struct Cursor {
   FMLA_DEVICE int stage() const { return count % kStages; }
   FMLA_DEVICE int previous_stage() const { return (count + kStages - 1) % kStages; }
   FMLA_DEVICE int phase() const { return count / kStages % 2; }
-  FMLA_DEVICE void advance() { count = kStages % 2 == 0 || count + 1 < 2 * kStages ? count + 1 : 0; }
+  FMLA_DEVICE void advance() {
+    count = kStages % 2 == 0 || count + 1 < 2 * kStages ? count + 1 : 0;
+  }
 };
 
 // The power of two that a tile's values count, and the last tile's over it.
@@ -136,28 +140,22 @@ struct RingState {
   float normaliser[kStages][kRows];  // the factor after it, if it is the last
   float row_scale[kRows];  // over encoded tokens: from sums of float16 products to scores in base 2
   float value_scale;       // and the cache's scale
-  Barrier filled[2][kStages];        // the half is in, and so is the tile's note
-  Barrier weighted[kStages];         // P and the factors are in
-  Barrier turn[kStages];             // the tensor cores are free for the upper values
-  Barrier drained[2][kStages];       // no block of the cluster needs the stage any more
-  Barrier queries_filled;            // where they do not come with a tile
-  Barrier queries_used;              // a request's last scores are known
+  Barrier filled[2][kStages];   // the half is in, and so is the tile's note
+  Barrier weighted[kStages];    // P and the factors are in
+  Barrier turn[kStages];        // the tensor cores are free for the upper values
+  Barrier drained[2][kStages];  // the stage may be filled again
+  Barrier queries_filled;       // where they do not come with a tile
+  Barrier queries_used;         // a request's last scores are known
 
   FMLA_DEVICE TileNote& note(uint32_t tile_count) { return notes[tile_count % kNotes]; }
 
-  FMLA_DEVICE void init(int stage, int fillers, int cluster) {
+  FMLA_DEVICE void init(int stage, int fillers) {
     for (const Half half : {kLower, kUpper}) filled[half][stage].init(fillers);
     weighted[stage].init(kGroupWarps);
     turn[stage].init(kGroupWarps);
-    drained[kLower][stage].init(kGroupWarps * cluster);
-    drained[kUpper][stage].init(kValueWarps * cluster);  // both halves read P
+    drained[kLower][stage].init(kGroupWarps);
+    drained[kUpper][stage].init(kValueWarps);  // both halves read P
     if (stage == 0) queries_filled.init(kGroupThreads), queries_used.init(kGroupWarps);
-  }
-
-  // Called by whole warps, each on behalf of `warps` of the value warps.
-  FMLA_DEVICE void release(Half half, int stage, int cluster, int warps = 1) {
-    sync_warp();
-    if (lane_id() < cluster) drained[half][stage].arrive_in_block(lane_id(), warps);
   }
 };
 

@@ -53,7 +53,7 @@ class Scorer {
       scores_.take_upper_queries(memory_.upper[upper_.stage()].address());
       // The value warps skip this stage, so every barrier of it is passed here.
       ring_.weighted[upper_.stage()].arrive_for_warp();
-      ring_.release(kUpper, upper_.stage(), args_.cluster, 2);
+      ring_.drained[kUpper][upper_.stage()].arrive_for_warp(kValueWarps / kGroupWarps);
       upper_.advance();
       give_turn(true);
     }
@@ -142,7 +142,7 @@ class Scorer {
     auto upper = upper_;
     auto lower = lower_;
     upper.advance(), lower.advance();
-    const bool tile_is_next = !(Loop::kQueriesInRing && last) && !(args_.tune & 512);
+    const bool tile_is_next = !(Loop::kQueriesInRing && last);
     arrived_[kUpper] =
         any_lane(ring_.filled[kUpper][upper.stage()].has_completed(upper.phase())) && tile_is_next;
     arrived_[kLower] =
@@ -164,7 +164,8 @@ class Scorer {
 
   FMLA_DEVICE void apply_cap(float (&factors)[kThreadRows]) {
     const float cap = results_.options.cap * kLog2E, inverse = fast_reciprocal(cap);
-    for_each_score([&](int r, int, float& score) { score = fine_tanh(score * factors[r] * inverse); });
+    for_each_score(
+        [&](int r, int, float& score) { score = fine_tanh(score * factors[r] * inverse); });
 #pragma unroll
     for (float& factor : factors) factor = cap;
   }
@@ -247,7 +248,8 @@ class Scorer {
     float sink = -kInfinity;
     if (slot != Partials::kWhole) {
       results_.partials.lse[slot * Loop::kRows + Loop::row(own)] = whole.log2_sum();
-    } else if (const Row row = results_.grid.row(memory_.place, request, Loop::row(own)); row.live) {
+    } else if (const Row row = results_.grid.row(memory_.place, request, Loop::row(own));
+               row.live) {
       sink = element_or(results_.options.sink, row.head, sink);
       whole.store_statistics(results_.q, row);
       if (float* const max_logits = results_.options.max_logits) {

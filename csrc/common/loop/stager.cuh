@@ -68,7 +68,7 @@ class Stager : Walker<Loop, Source> {
   FMLA_DEVICE int load(const Token& token, uint32_t present) {
     const uint32_t rows = memory_.stages[upper_.stage()].tokens.address(warp_ * kWarpTokens);
     gather_scales<Storage>(rows, token);
-    if (present != kAllLanes || any_lane(reinterpret_cast<uintptr_t>(token.address) % 16) || (this->args_.tune & 2048)) {
+    if (present != kAllLanes || any_lane(reinterpret_cast<uintptr_t>(token.address) % 16)) {
       gather_bytes<Storage, 0, Storage::kBytes>(rows, token, present);
       return 0;
     }

@@ -27,7 +27,8 @@ struct alignas(16) StagedTile {
 template <int kChunks_, int kCodeChunks_, int kScales_>
 struct Encoded {
   using Element = Float16;
-  static constexpr int kChunks = kChunks_, kCodeChunks = kCodeChunks_, kCodeBytes = 64 * kCodeChunks;
+  static constexpr int kChunks = kChunks_, kCodeChunks = kCodeChunks_,
+                       kCodeBytes = 64 * kCodeChunks;
   static constexpr int kScales = kScales_, kScaleChunks = kScales ? kCodeChunks / kScales : 1;
   static constexpr bool kEncoded = true, kBlockScaled = kScales > 0;
   static constexpr bool kScalesApart = false, kScalesArePowersOfTwo = false;
@@ -87,7 +88,9 @@ FMLA_DEVICE void with_code(Format format, Body body) {
 // Every finite number is below 2 to this power.
 FMLA_DEVICE int exponent_above(float x) { return (__float_as_int(x) >> 23 & 0xff) - 126; }
 
-FMLA_DEVICE float power_of_two(int exponent) { return __int_as_float(max(exponent + 127, 0) << 23); }
+FMLA_DEVICE float power_of_two(int exponent) {
+  return __int_as_float(max(exponent + 127, 0) << 23);
+}
 
 // The exponent of the unit in which numbers below 2^exponent just fit float16.
 FMLA_DEVICE int unit_exponent(int exponent) { return max(exponent - 16, -100); }
@@ -105,7 +108,8 @@ FMLA_DEVICE int largest_of(int4 v) { return max(max(v.x, v.y), max(v.z, v.w)); }
 
 // Folds eight bfloat16 numbers into a pair of largest magnitudes.
 FMLA_DEVICE uint32_t largest_pair(uint32_t pair, uint4 v) {
-  return Bfloat16::larger(Bfloat16::larger(Bfloat16::larger(v.x, v.y), Bfloat16::larger(v.z, v.w)), pair);
+  return Bfloat16::larger(Bfloat16::larger(Bfloat16::larger(v.x, v.y), Bfloat16::larger(v.z, v.w)),
+                          pair);
 }
 
 FMLA_DEVICE int exponent_above_pair(uint32_t pair) {
@@ -120,7 +124,8 @@ FMLA_DEVICE uint32_t to_float16(uint32_t pair, float factor) {
 }
 
 FMLA_DEVICE uint4 to_float16(uint4 v, float factor) {
-  return {to_float16(v.x, factor), to_float16(v.y, factor), to_float16(v.z, factor), to_float16(v.w, factor)};
+  return {to_float16(v.x, factor), to_float16(v.y, factor), to_float16(v.z, factor),
+          to_float16(v.w, factor)};
 }
 
 template <class Code>

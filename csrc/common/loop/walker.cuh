@@ -26,9 +26,11 @@ class Walker {
   // Finds this lane's token of the next tile, writes the tile's note, and moves on.
   FMLA_DEVICE Token take(TileNote& note, uint32_t& present) {
     const Segment& segment = memory_.segments[warp_];
-    const Token token = args_.source.locate(segment, token_index(), entry_, memory_.place.cache_head);
+    const Token token =
+        args_.source.locate(segment, token_index(), entry_, memory_.place.cache_head);
     present = lanes_where(token.present);
-    const bool impossible = any_lane(token.impossible), last = any_lane(tile_ + 1 == segment.end_tile);
+    const bool impossible = any_lane(token.impossible),
+               last = any_lane(tile_ + 1 == segment.end_tile);
     if (elect_lane()) {
       note.present_in_warp[warp_] = present;
       note.impossible_in_warp[warp_] = impossible;
@@ -104,8 +106,10 @@ class Walker {
     tile_ = any_lane(request_ >= end.request + (end.tile > 0)) ? -1 : tile;
     if (!more()) return;
     Segment segment = args_.source.segment(request_);
-    const bool begins = request_ != begin.request || begin.tile == 0, ends = request_ != end.request;
-    segment.destination.slot = begins && ends ? Partials::kWhole : Partials::slot(blockIdx.x, begins);
+    const bool begins = request_ != begin.request || begin.tile == 0,
+               ends = request_ != end.request;
+    segment.destination.slot =
+        begins && ends ? Partials::kWhole : Partials::slot(blockIdx.x, begins);
     segment.end_tile = ends ? tiles_of(segment.length) : end.tile;
     sync_warp();
     if (elect_lane()) memory_.segments[warp_] = segment;
@@ -117,7 +121,8 @@ class Walker {
   FMLA_DEVICE void look_up() {
     const Segment& segment = memory_.segments[warp_];
     entry_ = -1;
-    if (more() && token_index() < segment.length) entry_ = load_global(args_.source.entry(segment, token_index()));
+    if (more() && token_index() < segment.length)
+      entry_ = load_global(args_.source.entry(segment, token_index()));
   }
 
   FMLA_DEVICE int token_index() const {

@@ -22,7 +22,9 @@ struct Wide {
   static constexpr bool kQueriesInRing = true, kTakesTurns = true, kDirect = false;
   // The four budgets add up to 512. Products cannot use a thread's first 24 registers or last 2.
   static constexpr int kValueRegisters = 160;
-  static constexpr int kScoreRegisters = !Storage::kEncoded ? 152 : kChunks > kValueChunks ? 144 : 136;
+  static constexpr int kScoreRegisters = !Storage::kEncoded       ? 152
+                                         : kChunks > kValueChunks ? 144
+                                                                  : 136;
   static constexpr int kLoaderRegisters = 512 - 2 * kValueRegisters - kScoreRegisters;
 
   struct StagesWithStaging : SlabStages<kUpperStages> {

@@ -59,18 +59,6 @@ FMLA_DEVICE void copy_box(uint32_t target, const CUtensorMap& map, BoxOrigin ori
       : "memory");
 }
 
-// Copies a box to the same address, and barrier, in both blocks of a cluster.
-FMLA_DEVICE void copy_box_to_pair(uint32_t target, const CUtensorMap& map, BoxOrigin origin,
-                                  const Barrier& landed, L2Policy policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {0, %2, 0, %3, %4}], [%5], %6, %7;" ::"r"(
-          target),
-      "l"(&map), "r"(origin.token), "r"(origin.head), "r"(origin.page), "r"(landed.address()),
-      "h"(uint16_t{0b11}), "l"(static_cast<uint64_t>(policy))
-      : "memory");
-}
-
 FMLA_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

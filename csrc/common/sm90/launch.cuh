@@ -40,7 +40,6 @@ struct LaunchShape {
   dim3 grid;
   int threads;
   int shared_bytes = 0;  // the same for every launch of one kernel
-  int cluster = 1;
 };
 
 // The kernel may start early, so it must call wait_for_previous_kernel.
@@ -56,23 +55,21 @@ void launch(const LaunchShape& shape, const Arguments& arguments, Stream stream)
     prepared_devices |= device_bit;
   }
 
-  cudaLaunchAttribute attributes[2];
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = !(g_tune & (shape.shared_bytes ? 32 : 64));
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  cudaLaunchAttribute early_start{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early_start.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(stream.handle),
-                                  .attrs = attributes,
-                                  .numAttrs = shape.cluster > 1 ? 2u : 1u};
+                                  .attrs = &early_start,
+                                  .numAttrs = 1};
   check(cudaLaunchKernelEx(&config, kKernel, arguments), "launch a kernel");
 }
 
 // Describes some chunks of a 16-bit cache to the copy engine as [page, head, chunk, token, 64], in
 // boxes of 8 tokens. Returns false where the engine cannot address this cache.
-inline bool encode_cache_map(CUtensorMap& map, const PagedCache& cache, int heads, int first_chunk, int chunks) {
+inline bool encode_cache_map(CUtensorMap& map, const PagedCache& cache, int heads, int first_chunk,
+                             int chunks) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -93,8 +90,9 @@ inline bool encode_cache_map(CUtensorMap& map, const PagedCache& cache, int head
   }
   const cuuint32_t box[] = {64, 8, static_cast<cuuint32_t>(chunks), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<std::byte*>(cache.data) + first_chunk * 128, sizes,
-                strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
+                const_cast<std::byte*>(cache.data) + first_chunk * 128, sizes, strides, box, steps,
+                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }

@@ -73,10 +73,6 @@ FMLA_DEVICE void fence_for_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-FMLA_DEVICE void publish_barriers_to_cluster() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
 // Completes a phase once all arrivals, and all bytes announced, are in. Phases alternate 0, 1.
 class Barrier {
  public:
@@ -85,10 +81,6 @@ class Barrier {
   FMLA_DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
                  : "memory");
-  }
-
-  FMLA_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   // Has no branch, so it may stand between matrix products in flight.
@@ -100,10 +92,13 @@ class Barrier {
         : "memory");
   }
 
-  // One arrival that stands for everything the warp has done so far.
-  FMLA_DEVICE void arrive_for_warp() {
+  // Arrivals that stand for everything the warp has done so far.
+  FMLA_DEVICE void arrive_for_warp(int arrivals = 1) {
     sync_warp();
-    if (elect_lane()) arrive();
+    if (elect_lane()) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(arrivals)
+                   : "memory");
+    }
   }
 
   FMLA_DEVICE void arrive_expecting(uint32_t bytes) {
@@ -116,15 +111,6 @@ class Barrier {
   FMLA_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
-  }
-
-  // Arrives on this barrier's twin in a block of the cluster.
-  FMLA_DEVICE void arrive_in_block(int block, int arrivals) {
-    asm volatile(
-        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-        "  mbarrier.arrive.shared::cluster.b64 _, [twin], %2; }" ::"r"(address()),
-        "r"(block), "r"(arrivals)
-        : "memory");
   }
 
   FMLA_DEVICE bool has_completed(int phase) const {

@@ -80,9 +80,6 @@ FMLA_DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
-FMLA_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-FMLA_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
 // Moves a warpgroup from the kernel's kLaunched registers a thread to kWanted.
 template <int kLaunched, int kWanted>
 FMLA_DEVICE void set_registers() {
@@ -98,7 +95,8 @@ FMLA_DEVICE void set_registers() {
 template <class Arguments>
 FMLA_DEVICE void warm_arguments(const Arguments& arguments) {
   const int word = warp_id() * 16;
-  const int value = reinterpret_cast<const int*>(&arguments)[word < sizeof(Arguments) / 4 ? word : 0];
+  const int value =
+      reinterpret_cast<const int*>(&arguments)[word < sizeof(Arguments) / 4 ? word : 0];
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x5eed5eed; @p nanosleep.u32 0; }" ::"r"(value));
 }
 

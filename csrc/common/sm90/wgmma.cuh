@@ -52,7 +52,9 @@ FMLA_DEVICE void pin(uint4 (&a)[kCount]) {
 
 // Products go in batches. Pin the registers that a batch reads before it begins.
 FMLA_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-FMLA_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+FMLA_DEVICE void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 // Blocks until at most kInFlight batches are unfinished, after which `results` may be read.
 template <int kInFlight, class... Sums>
