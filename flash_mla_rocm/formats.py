@@ -199,3 +199,35 @@ class Cache(NamedTuple):
     @property
     def slots(self) -> int:
         return self.data.shape[0] * self.data.shape[1]
+
+
+class Pages(NamedTuple):
+    """The keys or the values of a GQA cache, in any layout: a layout is the strides of `data`.
+
+    Channel `c` of the token at place `t` is `data[page, t // T, t % T, head, c // C, c % C]`. `T`
+    and `C` are powers of two, and 1 unless the layout interleaves: AITER's keys have a `C` of 16
+    bytes, and its shuffled values a `T` of 16 bytes. An 8-bit `data` is uint8.
+
+    A channel is worth its number times its token's `scale`, in float32. A scale for the whole
+    tensor, or for each head, has strides of 0. The scale of an unused slot may be anything.
+    """
+
+    data: Tensor  # [pages, page_size / T, T, h_kv, channels / C, C]; there may be no pages
+    format: Plain
+    scale: Tensor | None = None  # float32 [pages, page_size, h_kv], of any sign; None is 1
+
+    @property
+    def page_size(self) -> int:
+        return self.data.shape[1] * self.data.shape[2]
+
+    @property
+    def heads(self) -> int:
+        return self.data.shape[3]
+
+    @property
+    def channels(self) -> int:
+        return self.data.shape[4] * self.data.shape[5]
+
+    @property
+    def slots(self) -> int:
+        return self.data.shape[0] * self.page_size

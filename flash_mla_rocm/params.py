@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .formats import Cache
+from .formats import Cache, Pages
+from .variant import Variant
 
 TILE_TOKENS = 64  # the unit in which a plan shares out a request
 BLOCK_ROWS = 64  # query rows of one cache head that a plan expects one processor to take
@@ -139,6 +140,64 @@ class SparsePrefillParams(NamedTuple):
         return self.out
 
 
+class PageTable(NamedTuple):
+    """The pages of each request: a row of `ids`, or with `starts` a stretch of its only row.
+
+    The tokens of a negative page id are skipped. These are the caller's error: a live id past the
+    cache, a length that is negative or beyond the request's pages, and `starts` that fall or leave
+    `ids`. Without `ids`, entry `i` is page `i`. `ids` and `lengths` are None only beside `starts`.
+    """
+
+    ids: Tensor | None  # int32 [b, max_pages], or [1, entries]; there may be no columns
+    starts: Tensor | None  # int32 [b + 1], contiguous
+    lengths: Tensor | None  # int32 [b], contiguous, in tokens; None: every page is full
+
+
+class Scoring(NamedTuple):
+    """What happens to `q.k`, in this order. Query `i` has position `p = length - queries + i`."""
+
+    scale: float  # of any sign
+    q_scale: Tensor | None = None  # float32 [1]; multiplies `scale`
+    cap: float = 0.0  # if positive, a logit s becomes cap * tanh(s / cap)
+    slopes: Tensor | None = None  # float32 [h_q], contiguous; key j gains -slope * |p - j|
+    variant: Variant | None = None  # its tensors are on the call's device
+    left: int = -1  # unless -1, keys before p - left are hidden; at most 2 ** 30
+    right: int = -1  # likewise keys after p + right: 0 is causal
+    sink: Tensor | None = None  # float32 [h_q], contiguous; out *= 1 / (1 + exp(sink - lse))
+
+
+class PagedAttentionParams(NamedTuple):
+    """Attention over separate keys and values, for any mix of prefill and decode.
+
+    `keys` and `values` agree in pages, page size, heads and format; a 16-bit format is q's dtype.
+    Their widths are 1 to 256 and may differ. Either may have a scale, whatever the format.
+
+    With `query_starts`, requests lie end to end in the one batch entry of q, out and lse, and
+    tokens of no request are not written. Offsets that fall or leave q, and more than `max_queries`
+    queries, are the caller's error. There is no plan: a backend shares the work out from the
+    offsets and lengths as they are on the device.
+    """
+
+    q: Tensor  # 16-bit [b, s_q, h_q, d], or [1, tokens, h_q, d]
+    query_starts: Tensor | None  # int32 [b + 1], contiguous; b is at least 1
+    max_queries: int  # s_q, or a bound from 1 to tokens
+    keys: Pages
+    values: Pages
+    table: PageTable
+    scoring: Scoring
+    split: bool  # False: a row's bits do not depend on the other requests
+    out: Tensor  # result: [b, s_q, h_q, d_v], of either 16-bit dtype, not empty
+    lse: Tensor  # result: float32 [b, h_q, s_q]; base e, without the sink, +inf for no keys
+
+    @property
+    def device_tensor(self) -> Tensor:
+        return self.out
+
+    @property
+    def requests(self) -> int:
+        return len(self.q) if self.query_starts is None else len(self.query_starts) - 1
+
+
 class WriteCacheParams(NamedTuple):
     """Stores tokens in a cache of one head. A slot outside the cache is skipped.
 
@@ -156,6 +215,28 @@ class WriteCacheParams(NamedTuple):
     @property
     def device_tensor(self) -> Tensor:
         return self.cache.data
+
+
+class WritePagesParams(NamedTuple):
+    """Stores tokens' keys and values. A slot outside the cache is skipped.
+
+    `keys` and `values` agree in pages, page size, heads and format, and are not empty. A 16-bit
+    cache has no scales. An 8-bit one gets `channel / scale` as in `WriteCacheParams`.
+
+    With `find_scales` both scales are results too: for each token and head, the float32 quotient
+    `amax / format.number.largest`, or 1 where that is 0. A NaN channel does not count in `amax`.
+    """
+
+    key: Tensor  # 16-bit or float32 [tokens, h_kv, d], not empty
+    value: Tensor  # [tokens, h_kv, d_v], of the same dtype
+    slots: Tensor  # int32 or int64 [tokens], contiguous
+    keys: Pages  # result
+    values: Pages  # result
+    find_scales: bool = False
+
+    @property
+    def device_tensor(self) -> Tensor:
+        return self.keys.data
 
 
 class ReadCacheParams(NamedTuple):
@@ -186,5 +267,12 @@ class TopkToSlotsParams(NamedTuple):
 
 
 # The calls around attention. They have no native kernels, and need none.
-HelperParams = WriteCacheParams | ReadCacheParams | TopkToSlotsParams
-Params = ScheduleParams | MlaDecodeParams | SparseDecodeParams | SparsePrefillParams | HelperParams
+HelperParams = WriteCacheParams | WritePagesParams | ReadCacheParams | TopkToSlotsParams
+Params = (
+    ScheduleParams
+    | MlaDecodeParams
+    | SparseDecodeParams
+    | SparsePrefillParams
+    | PagedAttentionParams
+    | HelperParams
+)
