@@ -50,8 +50,10 @@ def test_kernels_compile_once_and_fit(arch):
     assert {name: len(hashes) for name, hashes in variants.items()} == {
         "schedule_kernel": 1,
         "mla_decode_kernel": 1,
-        "combine_kernel": 1,
+        "combine_kernel": 2,  # for MLA, and for the narrower values of the paged call
         "sparse_kernel": 1,
+        "paged_kernel": 1,
+        "write_pages_kernel": 1,
         "write_cache_kernel": 1,
         "read_cache_kernel": 1,
         "topk_to_slots_kernel": 1,

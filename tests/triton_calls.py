@@ -19,6 +19,8 @@ from flash_mla_rocm.params import (
     sharing,
 )
 
+from .triton_paged_calls import resized_paged_calls, varied_paged_calls
+
 PROCESSORS = 132
 
 
@@ -112,6 +114,7 @@ def resized_calls():
     The sizes lie around the values on which Triton specialises: 1, multiples of 16, and aligned
     pointers.
     """
+    yield from resized_paged_calls()
     for size in (0, 1, 16, 37):
         some = max(size, 1)
         call = decode_params(Case(page_size=64 * some), b=some, columns=size, pages=size)
@@ -158,4 +161,4 @@ def varied_calls(arch):
         calls["32 rows"] = decode_params(Case(heads=32, d=512))
         calls["64 rows"] = decode_params(Case(heads=128))
         calls["prefill"] = prefill_params(Case(heads=128))
-    return calls
+    return calls | varied_paged_calls(arch)

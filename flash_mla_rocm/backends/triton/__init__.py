@@ -10,6 +10,7 @@ from types import ModuleType
 from ...device import hardware
 from ...params import (
     MlaDecodeParams,
+    PagedAttentionParams,
     Params,
     ReadCacheParams,
     ScheduleParams,
@@ -17,15 +18,18 @@ from ...params import (
     SparsePrefillParams,
     TopkToSlotsParams,
     WriteCacheParams,
+    WritePagesParams,
 )
 from .tiles import why_no_tiles
-from .work import AttentionParams, keys_of, work_of
+from .work import AttentionParams, keys_of, paged_work, work_of
 
 _KERNELS: dict[type, str] = {
     ScheduleParams: "schedule_kernel",
     MlaDecodeParams: "mla_decode_kernel",
     SparseDecodeParams: "sparse_kernel",
     SparsePrefillParams: "sparse_kernel",
+    PagedAttentionParams: "paged_kernel",
+    WritePagesParams: "write_pages_kernel",
     WriteCacheParams: "write_cache_kernel",
     ReadCacheParams: "read_cache_kernel",
     TopkToSlotsParams: "topk_to_slots_kernel",
@@ -55,6 +59,10 @@ def why_not(params: Params) -> str | None:
     interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not interpreted:
         return f"Triton needs a GPU, or the CPU with TRITON_INTERPRET=1, but got {device} tensors"
+    if isinstance(params, PagedAttentionParams) and params.scoring.variant:
+        from . import variants
+
+        return variants.why_not(params.scoring.variant)
     if not isinstance(params, AttentionParams):
         return None
     return why_no_tiles(keys_of(params), hardware(device).arch)
@@ -64,9 +72,12 @@ def describe(params: Params) -> str:
     kernel = _KERNELS[type(params)]
     if isinstance(params, ScheduleParams):
         return f"{kernel}, {params.sharing.parts} parts"
-    if not isinstance(params, AttentionParams):
+    if isinstance(params, PagedAttentionParams):
+        *_, tiles, grid = paged_work(params, hardware(params.out.device))
+    elif isinstance(params, AttentionParams):
+        *_, tiles, grid = work_of(params, hardware(params.out.device))
+    else:
         return kernel
-    *_, tiles, grid = work_of(params, hardware(params.out.device))
     return (
         f"{kernel}, {tiles.rows} rows x {tiles.tokens} tokens, "
         f"{grid.parts} parts x {grid.slices} slices, {'splits' if grid.split else 'no splits'}"

@@ -48,7 +48,7 @@ class Scaling(NamedTuple):
 
 
 @triton.jit
-def _numbered(COUNT: tl.constexpr) -> tl.tensor:
+def numbered(COUNT: tl.constexpr) -> tl.tensor:
     return tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)
 
 
@@ -58,7 +58,7 @@ def _at_slots(slots: tl.tensor, page_size: tl.tensor, present: tl.tensor) -> Tok
 
 
 @triton.jit
-def _load_part(
+def load_source(
     source: Source,
     outer: tl.tensor,
     inner: tl.tensor,
@@ -87,10 +87,10 @@ def _load_new(
     CHANNELS: tl.constexpr,
     OFFSET: tl.constexpr,
 ) -> tl.tensor:
-    values = _load_part(front, outer, inner, live, CHANNELS, OFFSET)
+    values = load_source(front, outer, inner, live, CHANNELS, OFFSET)
     if back.first < back.stop and back.first < OFFSET + CHANNELS:
         behind = OFFSET + tl.arange(0, CHANNELS)[None, :] >= back.first
-        values = tl.where(behind, _load_part(back, outer, inner, live, CHANNELS, OFFSET), values)
+        values = tl.where(behind, load_source(back, outer, inner, live, CHANNELS, OFFSET), values)
     return values
 
 
@@ -139,7 +139,7 @@ def write_cache_kernel(
     scale_stride: tl.int32,
 ) -> None:
     """Divisions are `div_rn`, since Triton's `/` is approximate and the bytes must not vary."""
-    numbers = _numbered(blocks.tokens)
+    numbers = numbered(blocks.tokens)
     slot = tl.load(slots + numbers, mask=(numbers < count) & (listed != 0), other=-1)
     slot = tl.where(listed != 0, slot.to(tl.int64), numbers)
     present = (numbers < count) & (slot >= 0) & (slot < capacity)
@@ -170,7 +170,7 @@ def write_cache_kernel(
 def read_cache_kernel(
     cache: Stored, blocks: Blocks, out: tl.tensor, count: tl.int64, page_size: tl.int64
 ) -> None:
-    slots = _numbered(blocks.tokens)
+    slots = numbered(blocks.tokens)
     present = slots < count
     tokens = _at_slots(slots, page_size, present)
     starts = out + slots * (cache.numbers + cache.tail)
@@ -206,7 +206,7 @@ def topk_to_slots_kernel(
     page_size: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    numbers = _numbered(BLOCK)
+    numbers = numbered(BLOCK)
     live = numbers < count
     row = numbers // topk
     request = row // s_q

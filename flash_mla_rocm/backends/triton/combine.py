@@ -34,17 +34,19 @@ class Piece(NamedTuple):
     first: tl.tensor  # the stretch that holds the request's first piece
     rank: tl.tensor  # which of the request's pieces this is
     pieces: tl.tensor
+    block: tl.tensor  # of the request's rows
 
 
 @triton.jit
-def _slot(piece: Piece, rank: tl.tensor, block: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    return ((piece.first + rank) * blocks + block) * 2 + (rank == 0).to(tl.int32)
+def _slot(piece: Piece, rank: tl.tensor, program: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """Of the request's piece `rank`, where `program` of the attention kernel left `piece`."""
+    return ((piece.first + rank) * blocks + program % blocks) * 2 + (rank == 0).to(tl.int32)
 
 
 @triton.jit
 def clear_records(scratch: Scratch) -> None:
-    fields = tl.arange(0, 2 * _FIELDS)
-    tl.store(scratch.records + tl.program_id(0) * 2 * _FIELDS + fields, 0)
+    fields = tl.arange(0, 16)
+    tl.store(scratch.records + tl.program_id(0) * 2 * _FIELDS + fields, 0, fields < 2 * _FIELDS)
     tl.debug_barrier()  # other threads of this program may write the records again
 
 
@@ -52,7 +54,6 @@ def clear_records(scratch: Scratch) -> None:
 def _store_piece(
     scratch: Scratch,
     piece: Piece,
-    block: tl.tensor,
     blocks: tl.tensor,
     live: tl.tensor,
     state: softmax.State,
@@ -63,7 +64,8 @@ def _store_piece(
     for field in tl.static_range(_FIELDS):
         tl.store(record + field, piece[field])
 
-    rows = _slot(piece, piece.rank, block, blocks) * shape.rows + tl.arange(0, shape.rows)
+    rows = _slot(piece, piece.rank, tl.program_id(0), blocks) * shape.rows
+    rows += tl.arange(0, shape.rows)
     channels = tl.arange(0, shape.value_padded)[None, :]
     pointers = scratch.weighted + rows[:, None] * (scratch.chunks * _CHUNK) + channels
     tl.store(pointers, weighted, mask=live[:, None] & (channels < shape.value))
@@ -76,6 +78,7 @@ def deliver(
     state: softmax.State,
     share: Share,
     request: tl.tensor,
+    block: tl.tensor,
     origin: tl.tensor,
     tiles: tl.tensor,
     split: tl.tensor,
@@ -87,7 +90,6 @@ def deliver(
     shape: Shape,
 ) -> None:
     """Writes the results of a request that lies wholly in `share`, and otherwise its piece."""
-    block = tl.program_id(0) % heads.blocks
     rows = rows_of(heads, request, block, tl.arange(0, shape.rows), shape)
     if (split == 0) | ((origin >= share.begin) & (origin + tiles <= share.end)):
         channels = tl.arange(0, shape.value_padded)[None, :]
@@ -95,8 +97,8 @@ def deliver(
     else:
         first = stretch_at(share, origin)
         pieces = stretch_at(share, origin + tiles - 1) - first + 1
-        piece = Piece(request, first, share.number - first, pieces)
-        _store_piece(scratch, piece, block, heads.blocks, rows.live, state, shape)
+        piece = Piece(request, first, share.number - first, pieces, block)
+        _store_piece(scratch, piece, heads.blocks, rows.live, state, shape)
 
 
 @triton.jit
@@ -112,19 +114,18 @@ def _merge(
     PIECES: tl.constexpr,
 ) -> None:
     """Merges this piece's turns of `UNITS` chunks of output, reading `PIECES` pieces at a time."""
-    block = tl.program_id(0) // 2 % heads.blocks
     for turn in range(piece.rank * UNITS, shape.rows * scratch.chunks, piece.pieces * UNITS):
         units = turn + tl.arange(0, UNITS)
         within = units // scratch.chunks
         chunk = units % scratch.chunks
-        rows = rows_of(heads, piece.request, block, within, shape)
+        rows = rows_of(heads, piece.request, piece.block, within, shape)
         channels = chunk[:, None] * _CHUNK + tl.arange(0, _CHUNK)[None, :]
 
         weighted, peak, mass = softmax.begin(UNITS, _CHUNK)
         for first in range(0, piece.pieces, PIECES):
             ranks = first + tl.arange(0, PIECES)
             present = rows.live[:, None] & (ranks < piece.pieces)[None, :]
-            slots = _slot(piece, ranks, block, heads.blocks)
+            slots = _slot(piece, ranks, tl.program_id(0) // 2, heads.blocks)
             stored = slots[None, :] * shape.rows + within[:, None]
             peaks = tl.load(scratch.statistics + stored * 2, mask=present, other=float("-inf"))
             masses = tl.load(scratch.statistics + stored * 2 + 1, mask=present, other=0.0)
@@ -167,7 +168,13 @@ def combine_kernel(
 ) -> None:
     """One program for each record. A step reads `STEP` chunks, in a shape that suits the count."""
     record = scratch.records + tl.program_id(0) * _FIELDS
-    piece = Piece(tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3))
+    piece = Piece(
+        tl.load(record),
+        tl.load(record + 1),
+        tl.load(record + 2),
+        tl.load(record + 3),
+        tl.load(record + 4),
+    )
     heads = Heads(queries, group, blocks, fold, query_starts, ragged_queries)
     statistics = Statistics(
         lse, lse_entry_stride, lse_token_stride, lse_head_stride, sink, sink_stride, lse, False

@@ -5,13 +5,15 @@ import torch
 from ...device import Hardware, hardware
 from ...params import (
     MlaDecodeParams,
+    PagedAttentionParams,
     Params,
     ReadCacheParams,
     ScheduleParams,
     TopkToSlotsParams,
     WriteCacheParams,
+    WritePagesParams,
 )
-from . import launch_attention, launch_caches
+from . import launch_attention, launch_caches, launch_paged
 from .arguments import Launch
 from .schedule import schedule_kernel
 
@@ -28,6 +30,10 @@ def launches(params: Params, gpu: Hardware) -> list[Launch]:
     """What running the call on `gpu` takes, in order. Allocates the scratch."""
     if isinstance(params, MlaDecodeParams):
         return launch_attention.dense(params, gpu)
+    if isinstance(params, PagedAttentionParams):
+        return launch_paged.attend(params, gpu)
+    if isinstance(params, WritePagesParams):
+        return [launch_paged.write(params, gpu)]
     if isinstance(params, ScheduleParams):
         parts, request_cost = params.sharing
         arguments = (params.lengths, params.plan, params.num_splits, len(params.lengths))

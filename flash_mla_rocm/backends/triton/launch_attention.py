@@ -21,16 +21,16 @@ from .arguments import Launch, optional, stored, strides
 from .combine import Scratch, combine_kernel
 from .mla import mla_decode_kernel
 from .rows import Shape, Strided
-from .softmax import factor_scale
+from .softmax import Scale, factor_scale
 from .sparse import sparse_kernel
 from .tiles import CHUNK, RECORD_FIELDS, Keys, Tiles, chunks, padded
 from .work import Work, work_of
 
-_MAX_LENGTH = INT32_MAX - TILE_TOKENS  # the loop counts tokens in 32 bits, a step at a time
+MAX_LENGTH = INT32_MAX - TILE_TOKENS  # the loop counts tokens in 32 bits, a step at a time
 _QUERY_FORMATS = PLAIN_HALF | PLAIN_BYTE
 
 
-class _Rows(NamedTuple):
+class RowTensors(NamedTuple):
     """The tensors that have something for each query row."""
 
     q_parts: tuple[Tensor, Tensor]  # as out
@@ -47,11 +47,11 @@ def dense(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
     pages, page_size = params.cache.data.shape[:2]
     # What is not read is given as any pointer of its type.
     query_starts = (ragged.query_starts, params.out.shape[1]) if ragged else (lengths, 0)
-    rows = _Rows(params.q_parts(), params.out, _decode_lse(params.lse), None, 1, query_starts)
+    rows = RowTensors(params.q_parts(), params.out, decode_lse(params.lse), None, 1, query_starts)
     arguments = (
         stored(params.cache),
         *(table, *table.stride(), min(table.shape[1], INT32_MAX)),
-        *(min(pages, INT32_MAX), page_size, min(table.shape[1] * page_size, _MAX_LENGTH)),
+        *(min(pages, INT32_MAX), page_size, min(table.shape[1] * page_size, MAX_LENGTH)),
         *(lengths, ragged.page_starts if ragged else lengths, *query_starts),
         *(lengths if plan is None else plan, int(plan is not None), int(params.causal)),
         *optional(params.q_scale, params.lse),
@@ -59,7 +59,9 @@ def dense(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
         ragged is not None,
         page_size % work.tiles.tokens == 0,
     )
-    return _attention(mla_decode_kernel, work, rows, params.scale, params.logit_cap, arguments)
+    scale = factor_scale(params.scale, params.logit_cap)
+    shape = shape_of(work.tiles, work.keys, params.q.dtype, params.out.dtype, params.logit_cap > 0)
+    return attention(mla_decode_kernel, work, rows, scale, shape, arguments)
 
 
 def sparse(params: SparseDecodeParams | SparsePrefillParams, gpu: Hardware) -> list[Launch]:
@@ -70,9 +72,9 @@ def sparse(params: SparseDecodeParams | SparsePrefillParams, gpu: Hardware) -> l
         lse, max_logits = (params.lse, out.shape[2], 0, 1), params.max_logits
     else:
         q, out, selections = params.q, params.out, list(params.selections)
-        lse, max_logits = _decode_lse(params.lse), params.lse
+        lse, max_logits = decode_lse(params.lse), params.lse
     q_parts = q[..., : work.keys.d_v], q[..., work.keys.d_v :]
-    rows = _Rows(q_parts, out, lse, params.sink, out.shape[1], (selections[0].indices, 0))
+    rows = RowTensors(q_parts, out, lse, params.sink, out.shape[1], (selections[0].indices, 0))
     arguments = (
         *optional(params.sink, params.lse),
         *(max_logits, int(prefill)),
@@ -80,7 +82,8 @@ def sparse(params: SparseDecodeParams | SparsePrefillParams, gpu: Hardware) -> l
         *_selection(selections[-1]),
         len(selections) > 1,
     )
-    return _attention(sparse_kernel, work, rows, params.scale, 0.0, arguments)
+    shape = shape_of(work.tiles, work.keys, q.dtype, out.dtype, False)
+    return attention(sparse_kernel, work, rows, factor_scale(params.scale), shape, arguments)
 
 
 def _selection(selection: Selection) -> tuple[Any, ...]:
@@ -93,22 +96,20 @@ def _selection(selection: Selection) -> tuple[Any, ...]:
     )
 
 
-def _decode_lse(lse: Tensor) -> tuple[Tensor, int, int, int]:
+def decode_lse(lse: Tensor) -> tuple[Tensor, int, int, int]:
     entry_stride, head_stride, token_stride = lse.stride()
     return lse, entry_stride, token_stride, head_stride
 
 
-def _attention(
-    kernel: Any, work: Work, rows: _Rows, scale: float, cap: float, own: tuple[Any, ...]
+def attention(
+    kernel: Any, work: Work, rows: RowTensors, scale: Scale, shape: Shape, own: tuple[Any, ...]
 ) -> list[Launch]:
     """The kernels' first arguments are alike; `own` are the rest."""
     tiles, grid = work.tiles, work.grid
     out, scratch = _strided(rows.out), _scratch(rows.lse[0], work)
-    factored = factor_scale(scale, cap)
-    shape = _shape(tiles, work.keys, rows.q_parts[0].dtype, rows.out.dtype, cap > 0)
     arguments = (
         *map(_strided, rows.q_parts),
-        *(out, scratch, factored, shape, *rows.lse),
+        *(out, scratch, scale, shape, *rows.lse),
         *(work.queries * rows.fold, work.group, grid.blocks),  # an entry's tokens; a factor is 1
         *(work.requests, work.request_cost, grid.parts, grid.slices, int(grid.split)),
         *own,
@@ -117,7 +118,7 @@ def _attention(
     if not grid.split:
         return [attend]
     arguments = (
-        *(scratch, out, _output_shape(tiles.rows, work.keys.d_v), factored.gain, *rows.lse),
+        *(scratch, out, _output_shape(tiles.rows, work.keys.d_v), scale.gain, *rows.lse),
         *optional(rows.sink, rows.lse[0]),
         *(work.queries, work.group, grid.blocks, rows.fold, *rows.query_starts),
         tiles.combine_chunks,
@@ -137,7 +138,7 @@ def _output_shape(rows: int, d_v: int) -> Shape:
 
 
 @lru_cache(maxsize=256)
-def _shape(tiles: Tiles, keys: Keys, q: torch.dtype, out: torch.dtype, capped: bool) -> Shape:
+def shape_of(tiles: Tiles, keys: Keys, q: torch.dtype, out: torch.dtype, capped: bool) -> Shape:
     rest = keys.d - keys.d_v
     dtype = tl.float16 if out == torch.float16 else tl.bfloat16
     sizes = (tiles.rows, keys.d_v, padded(keys.d_v), tiles.tokens, rest, padded(rest))

@@ -27,8 +27,8 @@ def write(params: WriteCacheParams, gpu: Hardware) -> Launch:
     n, m, cut = source.shape
     blocks = _blocks(cache, gpu)
     arguments = (
-        _source(source, 0, cut),
-        _source(source if source_pe is None else source_pe, cut, cache.channels),
+        source_of(source, 0, cut),
+        source_of(source if source_pe is None else source_pe, cut, cache.channels),
         stored(cache),
         blocks,
         _scaling(cache),
@@ -61,7 +61,7 @@ def topk_to_slots(params: TopkToSlotsParams) -> Launch:
     return Launch(topk_to_slots_kernel, -(-out.numel() // _POSITIONS), arguments)
 
 
-def _source(tensor: Tensor, first: int, stop: int) -> Source:
+def source_of(tensor: Tensor, first: int, stop: int) -> Source:
     outer, inner, channel = strides(tensor)
     return Source(tensor, outer, inner, channel, tl.constexpr(first), tl.constexpr(stop))
 

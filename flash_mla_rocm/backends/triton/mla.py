@@ -137,6 +137,7 @@ def mla_decode_kernel(
                 state,
                 share,
                 request,
+                block,
                 origin,
                 tiles,
                 split,

@@ -39,7 +39,7 @@ class Shape(NamedTuple):
 class Heads(NamedTuple):
     queries: tl.tensor  # tokens of a request; the most, if it is ragged
     group: tl.tensor  # query heads of a cache head
-    blocks: tl.tensor  # blocks of rows, over all cache heads
+    blocks: tl.tensor  # programs on a stretch of the line: one for each block, or cache head
     fold: tl.tensor  # requests in an entry of q: more than 1 where each token is a request
     query_starts: tl.tensor  # int32 [requests + 1], read only if ragged
     ragged_queries: tl.tensor  # the tokens of all requests, in one entry; 0 if not ragged

@@ -163,6 +163,7 @@ def sparse_kernel(
                 state,
                 share,
                 request,
+                block,
                 origin,
                 tiles,
                 split,

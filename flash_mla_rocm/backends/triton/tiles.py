@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 SCRATCH_BYTES_PER_PROCESSOR = 512 * 1024
 CHUNK = 32  # channels that the combine takes together: 128 bytes of float32
-RECORD_FIELDS = 4  # int32 values that describe a piece of a split request
+RECORD_FIELDS = 5  # int32 values that describe a piece of a split request
 _MIN_DOT = 16  # the shortest axis that tl.dot takes
 _KIB = 1024
 
@@ -120,6 +120,32 @@ def decode_tiles(rows: int, keys: Keys, arch: str) -> Tiles:
         return tiles
     # Each token has its own id, and Triton gives half of the stages to loading those.
     return tiles._replace(stages=2 * tiles.stages - 1)
+
+
+def front_channels(d: int) -> int:
+    """How many of a key's channels the first product takes: 192 are 128 and 64, not 256."""
+    half = padded(d) // 2
+    return half if 0 < d - half and padded(d - half) < half else d
+
+
+def paged_tiles(rows: int | None, d: int, d_v: int, arch: str) -> Tiles:
+    """For requests of up to `rows` query rows per cache head, or None to suit any batch.
+
+    There are two heights only, so that a change in the longest prefill compiles nothing.
+    """
+    height = _MIN_DOT if rows is not None and rows <= _MIN_DOT else 64
+    if arch == "cpu":
+        return _INTERPRETED[0]._replace(rows=height)
+    target = _target(arch)
+    pipelined = target.tiles[0].stages > 1
+    # The bytes of a step's keys and values. Two programs share a processor, and each holds two.
+    step_bytes = 32 * _KIB if pipelined and target.shared_bytes > 128 * _KIB else 16 * _KIB
+    front = front_channels(d)
+    token_bytes = 2 * (padded(front) + padded(d - front) + padded(d_v))
+    tokens = next(tokens for tokens in (64, 32, 16) if tokens * token_bytes <= step_bytes)
+    # Triton gives half of the stages to loading page ids.
+    stages = 1 if not pipelined else 3 if height == 64 and arch in ("sm90", "sm100") else 5
+    return Tiles(height, tokens, 4, stages, 2)
 
 
 def copied_tokens(channels: int, arch: str) -> int:

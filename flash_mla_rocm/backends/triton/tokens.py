@@ -14,7 +14,7 @@ import triton.language as tl
 class Ids(NamedTuple):
     """One request's list of pages, or of slots."""
 
-    start: tl.tensor  # points to int32
+    start: tl.tensor  # points to int32; or is the first page itself, if they are consecutive
     stride: tl.tensor
     limit: tl.tensor  # the pages, or slots, of the cache
     page_size: tl.tensor
@@ -46,13 +46,20 @@ def locate_in_one_page(
 
 @triton.jit
 def locate_in_pages(
-    table: Ids, first: tl.tensor, stop: tl.tensor, TOKENS: tl.constexpr
+    table: Ids, first: tl.tensor, stop: tl.tensor, TOKENS: tl.constexpr, RUN: tl.constexpr = 1
 ) -> tuple[tl.tensor, ...]:
+    """`first` and the page size are multiples of `RUN`, and `stop` is rounded up to one.
+
+    Put this way, Triton can tell that the tokens of a run are adjacent and alike.
+    """
     steps = tl.arange(0, TOKENS)
-    live = steps < stop - first
-    column, place = divide(first + steps, table.page_size)
-    page = tl.load(table.start + column.to(tl.int64) * table.stride, mask=live, other=-1)
-    return _judge(table, page, place, live)
+    live = steps // RUN * RUN < stop - first
+    column, run = divide(first // RUN + steps // RUN, table.page_size // RUN)
+    if table.start.dtype.is_ptr():
+        page = tl.load(table.start + column.to(tl.int64) * table.stride, mask=live, other=-1)
+    else:
+        page = table.start + column
+    return _judge(table, page, run * RUN + steps % RUN, live)
 
 
 @triton.jit

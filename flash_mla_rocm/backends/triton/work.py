@@ -4,8 +4,14 @@ from typing import NamedTuple
 
 from ...device import Hardware
 from ...formats import Cache, Packed
-from ...params import MlaDecodeParams, SparseDecodeParams, SparsePrefillParams
-from .tiles import Grid, Keys, Storage, Tiles, decode_grid, decode_tiles
+from ...params import (
+    MlaDecodeParams,
+    PagedAttentionParams,
+    SparseDecodeParams,
+    SparsePrefillParams,
+    sharing,
+)
+from .tiles import Grid, Keys, Storage, Tiles, decode_grid, decode_tiles, paged_tiles
 
 AttentionParams = MlaDecodeParams | SparseDecodeParams | SparsePrefillParams
 
@@ -60,3 +66,13 @@ def work_of(params: AttentionParams, gpu: Hardware) -> Work:
     tiles = decode_tiles(rows, keys, gpu.arch)
     grid = decode_grid(tiles, rows, h_kv, keys.d_v, parts, split, gpu.processors)
     return Work(keys, requests, request_cost, queries, group, tiles, grid)
+
+
+def paged_work(params: PagedAttentionParams, gpu: Hardware) -> Work:
+    """The blocks of a request's rows are on the line, so the grid has one for each cache head."""
+    d, d_v, h_kv = params.keys.channels, params.values.channels, params.keys.heads
+    queries, group = params.max_queries, params.out.shape[2] // h_kv
+    tiles = paged_tiles(queries * group if params.split else None, d, d_v, gpu.arch)
+    grid = decode_grid(tiles, tiles.rows, h_kv, d_v, 1, params.split, gpu.processors)
+    request_cost = sharing(tiles.rows, h_kv, gpu.processors).request_cost
+    return Work(Keys(d, d_v), params.requests, request_cost, queries, group, tiles, grid)
