@@ -10,6 +10,19 @@ from .decode_8bit import (
     flash_mla_with_kvcache_quantization_q_nope_pe,
 )
 from .formats import KVFormat
+from .paged import (
+    BatchAttention,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    pa_fwd,
+    pa_fwd_asm,
+    pa_fwd_naive,
+    paged_attention,
+    reshape_and_cache,
+    reshape_and_cache_flash,
+    reshape_and_cache_with_pertoken_quant,
+)
 from .prefill import flash_mla_sparse_fwd
 from .schedule import (
     FlashMLASchedMeta,
@@ -18,15 +31,21 @@ from .schedule import (
     get_mla_metadata,
     get_mla_metadata_dense_fp8,
 )
+from .variant import Variant
 from .writers import concat_and_cache_mla, dequantize_k_cache, quantize_k_cache, topk_to_slots
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchAttention",
     "FlashMLASchedMeta",
     "KVFormat",
+    "Variant",
     "concat_and_cache_mla",
     "dequantize_k_cache",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
     "flash_mla_with_kvcache_fp8",
@@ -39,7 +58,14 @@ __all__ = [
     "get_mla_metadata",
     "get_mla_metadata_dense_fp8",
     "mla_decode_fwd",
+    "pa_fwd",
+    "pa_fwd_asm",
+    "pa_fwd_naive",
+    "paged_attention",
     "quantize_k_cache",
+    "reshape_and_cache",
+    "reshape_and_cache_flash",
+    "reshape_and_cache_with_pertoken_quant",
     "topk_to_slots",
     "use_backend",
 ]

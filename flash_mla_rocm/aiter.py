@@ -79,15 +79,13 @@ def mla_decode_fwd(
     if not 1 <= d_v <= d:
         raise ValueError(f"o must have 1 to {d} channels, the width of q, got {d_v}")
     checks.output("o", o, _O_AXES, (tokens, h_q, d_v), q)
-    cache = caches.attended("kv_buffer", kv_buffer, _DECLARED, q, d, d_v)
+    cache = caches.attended("kv_buffer", kv_buffer, _DECLARED, q, d, ("o's width", d_v))
     _check_sizes(cache, page_size, nhead_kv)
     checks.apart("o", o, q=q, kv_buffer=cache.data)
 
     ragged = _check_offsets(qo_indptr, kv_indptr, max_seqlen_q, q)
     b = len(ragged.query_starts) - 1
-    cap = checks.finite_float("logit_cap", logit_cap)
-    if cap < 0:
-        raise ValueError(f"logit_cap must be positive, or 0 for none, got {cap}")
+    cap = checks.soft_cap("logit_cap", logit_cap)
     with_lse = checks.flag("return_lse", return_lse)
     lse = q.new_empty((tokens, h_q), dtype=torch.float32)
     h_kv = cache.data.shape[2]
@@ -132,9 +130,7 @@ def _check_sizes(cache: Cache, page_size: object, nhead_kv: object) -> None:
 
 
 def _check_offsets(qo_indptr: object, kv_indptr: object, max_seqlen_q: object, q: Tensor) -> Ragged:
-    query_starts = checks.indices("qo_indptr", qo_indptr, ("b + 1",), q.device).contiguous()
-    if not len(query_starts):
-        raise ValueError("qo_indptr must have b + 1 entries, got none")
+    query_starts = checks.offsets("qo_indptr", qo_indptr, q.device)
     page_starts = checks.lengths("kv_indptr", kv_indptr, "b + 1", len(query_starts), q.device)
     # No request has more queries than q, and a loose bound would only add idle blocks.
     max_queries = min(checks.positive_int("max_seqlen_q", max_seqlen_q), len(q))

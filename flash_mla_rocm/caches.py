@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import checks
 from .device import hardware
-from .formats import FORMATS, PACKED, PLAIN_BYTE, PLAIN_HALF, Cache, Format, KVFormat, Packed
+from .formats import FORMATS, PACKED, PLAIN_BYTE, PLAIN_HALF, Cache, Format, KVFormat, Packed, Plain
 
 BYTE_DTYPES = (*PLAIN_BYTE, torch.uint8)
 ANY_DTYPE = (*checks.HALF_DTYPES, *BYTE_DTYPES)
@@ -19,6 +19,8 @@ _PACKED_VALUE_WIDTH = 512
 # Engines' words that leave part of the format to the tensor.
 _ANY_HALF, _ANY_FP8, _ANY_PACKED = "auto", "fp8", "fp8_ds_mla"
 _WORDS = (_ANY_HALF, _ANY_FP8, _ANY_PACKED, *FORMATS)
+_PLAIN = {name: each for name, each in FORMATS.items() if isinstance(each, Plain)}
+_PLAIN_WORDS = (_ANY_HALF, _ANY_FP8, *_PLAIN)
 _ALIASES = {
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -45,8 +47,13 @@ def paged(name: str, value: object, declared: Declared, device: torch.device | N
     return data
 
 
-def attended(name: str, value: object, declared: Declared, q: Tensor, d: int, d_v: int) -> Cache:
-    """The cache to which `q [..., h_q, channels]`, of `d` channels in all, attends."""
+def attended(
+    name: str, value: object, declared: Declared, q: Tensor, d: int, d_v: tuple[str, int]
+) -> Cache:
+    """The cache to which `q [..., h_q, channels]`, of `d` channels in all, attends.
+
+    `d_v` is the call's name for the width of a value, and that width.
+    """
     dtype = q.dtype
     if dtype in PLAIN_BYTE and not declared.integers:
         declared = declared._replace(integers=_ANY_FP8)
@@ -65,10 +72,10 @@ def attended(name: str, value: object, declared: Declared, q: Tensor, d: int, d_
     format = cache.format
     if dtype in PLAIN_BYTE and format is not PLAIN_BYTE[dtype]:
         raise TypeError(f"{name} must hold {dtype} like the query, but is read as {format.name}")
-    if isinstance(format, Packed) and d_v != _PACKED_VALUE_WIDTH:
+    if isinstance(format, Packed) and d_v[1] != _PACKED_VALUE_WIDTH:
         raise ValueError(
-            f"{name} is packed as {format.name}, whose values have {_PACKED_VALUE_WIDTH} channels, "
-            f"but the call asks for {d_v}"
+            f"{d_v[0]} must be {_PACKED_VALUE_WIDTH}, since {name} is packed as {format.name}, "
+            f"got {d_v[1]}"
         )
     return cache
 
@@ -85,19 +92,32 @@ def described(name: str, data: Tensor, declared: Declared, channels: int | None)
         raise ValueError(f"{name} must have at least 1 token in a page, got 0")
     word = None if declared.value is None else _word(declared)
 
-    format: Format | None = PLAIN_HALF.get(data.dtype)
-    if format is None:
-        format = _byte_format(name, data, declared, word, channels)
-        if data.dtype is not torch.uint8:
-            data = data.view(torch.uint8)
-    elif word is not None and word not in (_ANY_HALF, format.name):
-        raise _contradiction(name, data, declared)
+    format: Format
+    if data.dtype in PLAIN_HALF:
+        format = _plain_format(name, data, declared, word)
+    elif word in PACKED:
+        format = PACKED[word]
+    elif word == _ANY_PACKED or (word is None and width != channels):
+        format = _inferred_packed(name, data, declared, channels)
+    else:
+        format = _plain_format(name, data, declared, word)
 
+    data = _as_stored(data)
     if isinstance(format, Packed):
         _check_packed(name, data, format, channels)
     elif width != channels:
         raise ValueError(f"{name} must have {channels} channels of {format.name}, got {width}")
     return Cache(data, format)
+
+
+def unpacked(name: str, data: Tensor, declared: Declared) -> tuple[Tensor, Plain]:
+    """`described` for keys or values of any shape, which cannot be packed."""
+    word = None if declared.value is None else _word(declared, _PLAIN_WORDS)
+    return _as_stored(data), _plain_format(name, data, declared, word)
+
+
+def _as_stored(data: Tensor) -> Tensor:
+    return data.view(torch.uint8) if data.dtype in PLAIN_BYTE else data
 
 
 def named_packed(option: str, value: object) -> Packed:
@@ -108,14 +128,14 @@ def named_packed(option: str, value: object) -> Packed:
     return PACKED[word]
 
 
-def _word(declared: Declared) -> str:
+def _word(declared: Declared, words: tuple[str, ...] = _WORDS) -> str:
     option, value = declared.option, declared.value
     if not isinstance(value, str):
         raise TypeError(f"{option} must be a KVFormat or a string, got {type(value).__name__}")
     word = value.value if isinstance(value, KVFormat) else value.lower()
     word = _ALIASES.get(word, word)
-    if word not in _WORDS:
-        raise ValueError(f"{option} must be one of {', '.join(_WORDS)}, got {value!r}")
+    if word not in words:
+        raise ValueError(f"{option} must be one of {', '.join(words)}, got {value!r}")
     return word
 
 
@@ -125,13 +145,11 @@ def _contradiction(name: str, data: Tensor, declared: Declared) -> ValueError:
     )
 
 
-def _byte_format(
-    name: str, data: Tensor, declared: Declared, word: str | None, channels: int | None
-) -> Format:
-    if word in PACKED:
-        return PACKED[word]
-    if word == _ANY_PACKED or (word is None and data.shape[3] != channels):
-        return _inferred_packed(name, data, declared, channels)
+def _plain_format(name: str, data: Tensor, declared: Declared, word: str | None) -> Plain:
+    if half := PLAIN_HALF.get(data.dtype):
+        if word not in (None, _ANY_HALF, half.name):
+            raise _contradiction(name, data, declared)
+        return half
     if word == _ANY_HALF or FORMATS.get(word or "") in PLAIN_HALF.values():
         raise _contradiction(name, data, declared)
 
@@ -149,7 +167,7 @@ def _byte_format(
             f"pass {declared.option} as one of {names}"
         )
     if word != _ANY_FP8:
-        return FORMATS[word]
+        return _PLAIN[word]
     if _writes_either_fp8(data):
         remedy = f", or pass {declared.option} as fp8_e4m3 or fp8_e4m3fnuz" * bool(declared.option)
         raise ValueError(
@@ -164,16 +182,15 @@ def _writes_either_fp8(data: Tensor) -> bool:
 
 def _inferred_packed(name: str, data: Tensor, declared: Declared, channels: int | None) -> Packed:
     width = data.shape[3]
-    names = [
-        each.name
-        for each in PACKED.values()
-        if each.token_bytes == width and channels in (None, each.channels)
-    ]
+    sized = [each for each in PACKED.values() if each.token_bytes == width]
+    names = [each.name for each in sized if channels in (None, each.channels)]
     if not names:
         # Bytes that nothing declares are more likely a cache of the wrong dtype.
         undeclared = data.dtype in _INTEGER_DTYPES and not (declared.integers or declared.value)
-        error = TypeError if undeclared and channels else ValueError
+        error = TypeError if undeclared and channels and not sized else ValueError
         wanted = f" for {channels} channels" if channels else ""
+        if sized:
+            wanted += f": {sized[0].name} has that size, but needs {sized[0].channels} channels"
         raise error(
             f"{name} has {width} bytes a token (dtype {data.dtype}), "
             f"which fits no packed format{wanted}"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+SOURCE_DTYPES = (*HALF_DTYPES, torch.float32)  # of tokens to store in a cache
 INDEX_DTYPES = (torch.int32, torch.int64)
 INT32_MAX = 2**31 - 1
 
@@ -48,12 +49,20 @@ def indices(name: str, value: object, axes: Sequence[str], device: torch.device 
     return checked.clamp(-INT32_MAX, INT32_MAX).to(torch.int32)
 
 
-def lengths(name: str, value: object, axis: str, count: int, device: torch.device) -> Tensor:
+def lengths(name: str, value: object, axis: str, count: int, device: torch.device | None) -> Tensor:
     """A contiguous int32 form of `count` lengths or offsets."""
     checked = indices(name, value, (axis,), device)
     if checked.numel() != count:
         shape(name, checked, (count,))
     return checked.contiguous()
+
+
+def offsets(name: str, value: object, device: torch.device | None) -> Tensor:
+    """A contiguous int32 form of where each request starts, and the last one ends."""
+    starts = indices(name, value, ("b + 1",), device).contiguous()
+    if not len(starts):
+        raise ValueError(f"{name} must have b + 1 entries, got none")
+    return starts
 
 
 def num_splits(value: object, b: int, device: torch.device) -> None:
@@ -63,8 +72,18 @@ def num_splits(value: object, b: int, device: torch.device) -> None:
             raise ValueError(f"num_splits must have b + 1 = {b + 1} entries, got {entries}")
 
 
-def sink(name: str, value: object, heads: int, device: torch.device) -> Tensor | None:
-    """A contiguous float32 form of a logit for each head. Models keep it as a Parameter."""
+def slot_mapping(value: object, source_name: str, source: Tensor) -> Tensor:
+    """A contiguous form of the slots for some leading rows of `source`."""
+    slots = tensor("slot_mapping", value, ("tokens",), INDEX_DTYPES, source.device)
+    if len(slots) > len(source):
+        raise ValueError(
+            f"slot_mapping must have at most {source_name}'s {len(source)} rows, got {len(slots)}"
+        )
+    return slots.contiguous()
+
+
+def per_head(name: str, value: object, heads: int, device: torch.device) -> Tensor | None:
+    """A contiguous float32 form of a sink or a slope for each head. It may be a Parameter."""
     if value is None:
         return None
     checked = tensor(name, value, ("h_q",), _FLOAT_DTYPES, device)
@@ -85,6 +104,11 @@ def scale(name: str, value: object, count: int, device: torch.device) -> Tensor 
         expected = "[1]" if count == 1 else f"[1] or [{count}]"
         raise ValueError(f"{name} must have shape {expected}, got {list(checked.shape)}")
     return _float32(checked)
+
+
+def divisor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor) and value == 0:
+        raise ValueError(f"{name} must not be 0, since values are divided by it")
 
 
 def _float32(value: Tensor) -> Tensor:
@@ -130,6 +154,13 @@ def softmax_scale(name: str, value: object, d: int) -> float:
     return d**-0.5 if value is None else finite_float(name, value)
 
 
+def soft_cap(name: str, value: object) -> float:
+    cap = finite_float(name, value)
+    if cap < 0:
+        raise ValueError(f"{name} must be positive, or 0 for none, got {cap}")
+    return cap
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, int) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")
@@ -151,7 +182,19 @@ def output(
     half = q.dtype in HALF_DTYPES
     if value is None:
         return q.new_empty(expected) if half else q.new_empty(expected, dtype=torch.bfloat16)
-    checked = tensor(name, value, axes, (q.dtype,) if half else HALF_DTYPES, q.device)
+    return result(name, value, axes, expected, (q.dtype,) if half else HALF_DTYPES, q.device)
+
+
+def result(
+    name: str,
+    value: object,
+    axes: Sequence[str],
+    expected: tuple[int, ...],
+    dtypes: Sequence[torch.dtype],
+    device: torch.device,
+) -> Tensor:
+    """Returns `value` if a kernel can write a result of this shape to it."""
+    checked = tensor(name, value, axes, dtypes, device)
     shape(name, checked, expected)
     no_gradient(name, checked)
     no_overlap(name, checked)

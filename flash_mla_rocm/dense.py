@@ -56,7 +56,7 @@ def dense_decode(
     b, s_q, h_q, _ = q.shape
     device = q.device
 
-    cache = caches.attended("k_cache", call.k_cache, encoding.declared, q, d, d_v)
+    cache = caches.attended("k_cache", call.k_cache, encoding.declared, q, d, ("head_dim_v", d_v))
     q_scale = encoding.q_scale and _byte_cache_scale(encoding.q_scale, cache, b)
     k_scale = encoding.k_scale and _byte_cache_scale(encoding.k_scale, cache, b)
     table = checks.indices("block_table", call.block_table, ("b", "max_pages"), device)

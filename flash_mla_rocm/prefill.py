@@ -55,7 +55,7 @@ def flash_mla_sparse_fwd(
     checks.shape("indices", indices, (s_q, cache.data.shape[2], indices.shape[2]))
     if topk_length is not None:
         topk_length = checks.lengths("topk_length", topk_length, "s_q", s_q, device)
-    sink = checks.sink("attn_sink", attn_sink, h_q, device)
+    sink = checks.per_head("attn_sink", attn_sink, h_q, device)
     scale = checks.finite_float("sm_scale", sm_scale)
     base_2 = return_log2_lse is not None and checks.flag("return_log2_lse", return_log2_lse)
     result = checks.output("out", out, ("s_q", "h_q", "d_v"), (s_q, h_q, d_v), q)
@@ -78,8 +78,8 @@ def flash_mla_sparse_fwd(
 
 def _check_kv(kv: object, kv_format: object, q: Tensor, d_v: int) -> Cache:
     if not isinstance(kv, Tensor) or kv.ndim not in (2, 3):
-        return gathered_cache("kv", kv, "kv_format", kv_format, q, d_v)
-    cache = gathered_cache("kv", kv.unsqueeze(1), "kv_format", kv_format, q, d_v)
+        return gathered_cache("kv", kv, "kv_format", kv_format, q, ("d_v", d_v))
+    cache = gathered_cache("kv", kv.unsqueeze(1), "kv_format", kv_format, q, ("d_v", d_v))
     if isinstance(cache.format, Packed) and cache.format.split:
         raise ValueError(
             f"kv must have shape [pages, page_size, 1, bytes] for {cache.format.name}, where a "

@@ -46,7 +46,7 @@ def sparse_decode(
         checks.absent("needs extra_k_cache", **dict(zip(_EXTRA_NAMES, extra, strict=True)))
     if sum(each.indices.shape[2] for each in selections) > checks.INT32_MAX:
         raise ValueError("indices must list fewer than 2 ** 31 tokens for a query")
-    sink = checks.sink("attn_sink", attn_sink, h_q, device)
+    sink = checks.per_head("attn_sink", attn_sink, h_q, device)
     scale = checks.softmax_scale("softmax_scale", call.softmax_scale, d)
     if checks.flag("causal", call.causal):
         raise ValueError("causal must be False beside indices, which alone say what a query sees")
@@ -69,7 +69,7 @@ def sparse_decode(
 
 
 def gathered_cache(
-    name: str, value: object, option: str, format: object, q: Tensor, d_v: int
+    name: str, value: object, option: str, format: object, q: Tensor, d_v: tuple[str, int]
 ) -> Cache:
     """A cache from which sparse attention can gather: a 16-bit or a packed one."""
     cache = caches.attended(name, value, Declared(option, format, "fp8"), q, q.shape[-1], d_v)
@@ -86,7 +86,7 @@ def _check_selection(
 ) -> Selection:
     cache_name, indices_name, lengths_name, option = names
     b, s_q, _, _ = q.shape
-    cache = gathered_cache(cache_name, given.cache, option, given.format, q, d_v)
+    cache = gathered_cache(cache_name, given.cache, option, given.format, q, ("head_dim_v", d_v))
     caches.one_head(cache_name, cache.data)
     indices = checks.indices(indices_name, given.indices, ("b", "s_q", "topk"), q.device)
     checks.shape(indices_name, indices, (b, s_q, indices.shape[2]))

@@ -8,8 +8,6 @@ from .caches import BYTE_DTYPES, Declared
 from .formats import Cache, KVFormat, Plain
 from .params import ReadCacheParams, TopkToSlotsParams, WriteCacheParams
 
-_SOURCE_DTYPES = (*checks.HALF_DTYPES, torch.float32)
-
 
 def concat_and_cache_mla(
     kv_c: Tensor,
@@ -33,7 +31,7 @@ def concat_and_cache_mla(
     """
     if checks.flag("skip_scale", skip_scale):
         raise ValueError("skip_scale must be False: pass a scale of 1 to store unscaled values")
-    kv_c = checks.tensor("kv_c", kv_c, ("tokens", "channels"), _SOURCE_DTYPES)
+    kv_c = checks.tensor("kv_c", kv_c, ("tokens", "channels"), checks.SOURCE_DTYPES)
     device = kv_c.device
     k_pe = checks.tensor("k_pe", k_pe, ("tokens", "channels"), (kv_c.dtype,), device)
     checks.shape("k_pe", k_pe, (len(kv_c), k_pe.shape[1]))
@@ -48,20 +46,16 @@ def concat_and_cache_mla(
     cache = caches.described("kv_cache", data, declared, kv_c.shape[1] + k_pe.shape[1])
     checks.no_overlap("kv_cache", data)
     checks.apart("kv_cache", data, kv_c=kv_c, k_pe=k_pe)
-    slots = checks.tensor("slot_mapping", slot_mapping, ("tokens",), checks.INDEX_DTYPES, device)
+    slots = checks.slot_mapping(slot_mapping, "kv_c", kv_c)
     tokens = len(slots)
-    if tokens > len(kv_c):
-        raise ValueError(f"slot_mapping must have at most kv_c's {len(kv_c)} rows, got {tokens}")
     scaled = isinstance(cache.format, Plain) and cache.format.number.bits == 8
     divisor = checks.scale("scale", scale, 1, device) if scaled else None
-    if scaled and not isinstance(scale, Tensor) and scale == 0:
-        raise ValueError("scale must not be 0, since values are divided by it")
+    if scaled:
+        checks.divisor("scale", scale)
 
     if tokens and cache.slots:
         source_pe = k_pe[None, :tokens] if k_pe.shape[1] else None
-        backends.run(
-            WriteCacheParams(kv_c[None, :tokens], source_pe, slots.contiguous(), divisor, cache)
-        )
+        backends.run(WriteCacheParams(kv_c[None, :tokens], source_pe, slots, divisor, cache))
 
 
 def quantize_k_cache(k_cache: Tensor, kv_format: KVFormat | str) -> Tensor:
@@ -71,7 +65,7 @@ def quantize_k_cache(k_cache: Tensor, kv_format: KVFormat | str) -> Tensor:
     FlashMLA pads them, so that the result may not be contiguous.
     """
     format = caches.named_packed("kv_format", kv_format)
-    source = caches.paged("k_cache", k_cache, Declared(None, dtypes=_SOURCE_DTYPES), None)
+    source = caches.paged("k_cache", k_cache, Declared(None, dtypes=checks.SOURCE_DTYPES), None)
     caches.one_head("k_cache", source)
     pages, page_size, _, d = source.shape
     if d != format.channels:

@@ -15,6 +15,7 @@ pytest.register_assert_rewrite(
     "tests.cases",
     "tests.execution",
     "tests.mistakes",
+    "tests.paged_cases",
     "tests.quantized_cases",
     "tests.sparse_cases",
 )

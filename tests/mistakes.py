@@ -48,7 +48,7 @@ FLAG = {"text": (TypeError, lambda x: "no"), "scale": (TypeError, lambda x: 0.1)
 
 
 def assert_refused(function, arguments, name, error, value):
-    out = arguments["o" if "o" in arguments else "out"]
+    out = next(arguments[each] for each in ("o", "out", "out_") if each in arguments)
     with pytest.raises(error, match=rf"^{name}\b"):
         function(**arguments | {name: value})
     assert out.isnan().all()

@@ -8,18 +8,20 @@ import torch
 _GROUP_ELEMENTS = 2**24  # of the largest float64 temporary, unless one request is larger
 
 
-def attend(q, keys, visible, scale, d_v, cap=0.0):
+def attend(q, keys, visible, scale, d_v, cap=0.0, adjust=None):
     """Attends `q [n, s_q, h_q, d]` to the `visible [n, s_q, t]` of `keys [n, t, h_kv, d]`.
 
     Returns `out [n, s_q, h_q, d_v]`, the natural `lse [n, h_q, s_q]` and the largest scores in
     that shape; 0, +inf and -inf for a row that sees nothing. A key that no query sees may hold
-    anything.
+    anything. `adjust` changes the scores, as `[n, s_q, h_q, t]`, after the cap.
     """
     keys = keys.double().masked_fill(~visible.any(1)[:, :, None, None], 0)
     grouped = q.double().unflatten(2, (keys.shape[2], -1))
     scores = torch.einsum("nshgd,nthd->nshgt", grouped, keys) * scale
     if cap:
         scores = cap * (scores / cap).tanh()
+    if adjust:
+        scores = adjust(scores.flatten(2, 3)).view(scores.shape)
     scores.masked_fill_(~visible[:, :, None, None], -torch.inf)
     lse = scores.logsumexp(-1).masked_fill(~visible.any(2)[:, :, None, None], torch.inf)
     weights = (scores - lse[..., None]).exp()
@@ -86,8 +88,46 @@ def sparse_attention(q, selections, scale, d_v, sink):
     out, lse, largest = (torch.cat(parts) for parts in zip(*results, strict=True))
     out, lse, largest = out.view(b, s_q, h_q, d_v), lse.view(b, s_q, h_q), largest.view(b, s_q, h_q)
     if sink is not None:
-        out *= (lse - sink.double()).sigmoid().masked_fill(lse == torch.inf, 0)[..., None]
+        out = _sunk(out, lse, sink)
     return out, lse.transpose(1, 2), largest.transpose(1, 2)
+
+
+def paged_request(q, keys, values, exists, options):
+    """`out [s_q, h_q, d_v]` and `lse [h_q, s_q]` of a request whose values are not its keys.
+
+    `options` has the fields of `paged_cases.Options`.
+    """
+    (s_q, h_q, _), length, d_v = q.shape, len(keys), values.shape[2]
+    if not s_q or not length:
+        out = q.new_zeros((s_q, h_q, d_v), dtype=torch.float64)
+        return out, out.new_full((h_q, s_q), torch.inf)
+    positions = torch.arange(length - s_q, length, device=q.device)
+    behind = positions[:, None] - torch.arange(length, device=q.device)
+    visible = exists & (behind >= (0 if options.causal else -s_q))
+    if options.window_left >= 0:
+        visible &= behind <= options.window_left
+    if options.window_right >= 0:
+        visible &= -behind <= options.window_right
+    if options.shown:
+        visible &= options.shown(s_q, length).to(q.device)
+
+    def adjust(scores):
+        if options.slopes is not None:
+            scores = scores - options.slopes.double()[:, None] * behind.abs()[:, None]
+        return options.rescored(scores, behind[:, None]) if options.rescored else scores
+
+    # `attend` takes a value from the front of its key, where this query has zeros.
+    padded = torch.nn.functional.pad(q, (d_v, 0))[None]
+    tokens = torch.cat([values, keys], -1)[None]
+    out, lse, _ = attend(padded, tokens, visible[None], options.scale, d_v, options.cap, adjust)
+    if options.sinks is not None:
+        out = _sunk(out, lse.mT, options.sinks)
+    return out[0], lse[0]
+
+
+def _sunk(out, lse, sink):
+    """`out [..., h_q, d_v]` with a key of logit `sink [h_q]` and value 0 beside the others."""
+    return out * (lse - sink.double()).sigmoid().masked_fill(lse == torch.inf, 0)[..., None]
 
 
 def _similar_lengths(lengths, elements_per_token, elements_per_request):

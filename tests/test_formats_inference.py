@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flash_mla_rocm import KVFormat, caches
+from flash_mla_rocm import KVFormat, caches, flash_mla_with_kvcache, get_mla_metadata
 from flash_mla_rocm.caches import Declared
 from flash_mla_rocm.device import Hardware
 
@@ -64,6 +64,7 @@ def test_what_is_settled(call, name):
         ((BF16, 576, 576, "fp8"), ValueError, "^option=.* contradicts"),
         ((BF16, 656, 576, "v32"), ValueError, "^option=.* contradicts"),
         ((U8, 656, 512, None, "fp8"), ValueError, "fits no packed format for 512 channels"),
+        ((U8, 584, 576), ValueError, "for 576 channels: v4 has that size, but needs 512"),
         ((U8, 584, 512, "v32"), ValueError, "656 bytes a token for v32"),
         ((U8, 656, 512, "v32"), ValueError, "of 576 channels"),
         ((U8, 656, 576, "fp8"), ValueError, "576 channels of fp8_e4m3"),
@@ -113,3 +114,13 @@ def test_a_packed_layout_that_cannot_be_read_in_place(width, view, message):
     data = view(torch.empty(2, 4, 1, width, dtype=U8))
     with pytest.raises(ValueError, match=f"^cache must have.*{message}"):
         caches.described("cache", data, Declared("option"), None)
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_a_value_width_that_a_packed_format_lacks_is_named(sparse):
+    q, cache = torch.zeros(1, 1, 1, 576, dtype=BF16), torch.zeros(1, 4, 1, 656, dtype=U8)
+    ids = torch.zeros(1, 1, 1, dtype=torch.int32)
+    with pytest.raises(ValueError, match="^head_dim_v must be 512, .* v32, got 448"):
+        flash_mla_with_kvcache(
+            q, cache, ids[0], ids[0, 0], 448, *get_mla_metadata(), indices=ids if sparse else None
+        )

@@ -13,7 +13,7 @@ from typing import Any, Protocol, cast
 
 from torch import Tensor
 
-from ..formats import Cache
+from ..formats import Cache, Pages
 from ..params import HelperParams, Params
 from .validate import check_device_data
 
@@ -97,7 +97,7 @@ def _shapes(field: str, value: Any) -> Iterator[str]:
     """The tensors in a field, however deep."""
     if isinstance(value, Tensor):
         yield f"{field} {list(value.shape)}"
-    elif isinstance(value, Cache):
+    elif isinstance(value, Cache | Pages):
         yield f"{field} {list(value.data.shape)} {value.format.name}"
     elif isinstance(value, tuple):
         for inner, item in zip(getattr(value, "_fields", repeat(field)), value, strict=False):

@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from ..params import MlaDecodeParams, Params, Ragged, WriteCacheParams
+from ..params import (
+    MlaDecodeParams,
+    PagedAttentionParams,
+    Params,
+    Ragged,
+    WriteCacheParams,
+    WritePagesParams,
+)
 
 
 def check_device_data(params: Params) -> None:
@@ -12,7 +19,11 @@ def check_device_data(params: Params) -> None:
     A sparse call has none: its indices are skipped, and its lengths clamped, by definition.
     """
     if isinstance(params, WriteCacheParams):
-        _check_slots(params)
+        _check_slots(params.slots, "kv_cache", params.cache.slots)
+    elif isinstance(params, WritePagesParams):
+        _check_slots(params.slots, "key_cache", params.keys.slots)
+    elif isinstance(params, PagedAttentionParams):
+        _check_paged(params)
     elif isinstance(params, MlaDecodeParams):
         if params.ragged is None:
             _check_table(params)
@@ -26,12 +37,11 @@ def _first(wrong: Tensor) -> int | None:
     return int(found[0, 0]) if len(found) else None
 
 
-def _check_slots(params: WriteCacheParams) -> None:
-    slots, capacity = params.slots, params.cache.slots
+def _check_slots(slots: Tensor | None, cache: str, capacity: int) -> None:
     if slots is not None and (token := _first(slots.long() >= capacity)) is not None:
         raise ValueError(
             f"slot_mapping: token {token} has slot {int(slots[token])}, "
-            f"but kv_cache has {capacity} slots"
+            f"but {cache} has {capacity} slots"
         )
 
 
@@ -54,13 +64,15 @@ def _check_table(params: MlaDecodeParams) -> None:
         )
 
 
-def _check_offsets(name: str, starts: Tensor, target: str, size: int) -> Tensor:
+def check_offsets(name: str, starts: Tensor, target: str, size: int | None) -> Tensor:
     """Returns how many entries of `target` each request has."""
     first, end = starts[:-1].long(), starts[1:].long()
-    if (request := _first((first < 0) | (end < first) | (end > size))) is not None:
+    wrong = (first < 0) | (end < first)
+    if (request := _first(wrong if size is None else wrong | (end > size))) is not None:
+        bound = "or be negative" if size is None else f"and {target} has {size} entries"
         raise ValueError(
             f"{name}: request {request} runs from {int(first[request])} to {int(end[request])}, "
-            f"but offsets must not fall, and {target} has {size} entries"
+            f"but offsets must not fall, {bound}"
         )
     return end - first
 
@@ -68,14 +80,14 @@ def _check_offsets(name: str, starts: Tensor, target: str, size: int) -> Tensor:
 def _check_ragged(params: MlaDecodeParams, ragged: Ragged) -> None:
     pages, page_size = params.cache.data.shape[:2]
     table, last = params.block_table[0], params.lengths
-    queries = _check_offsets("qo_indptr", ragged.query_starts, "q", params.out.shape[1])
+    queries = check_offsets("qo_indptr", ragged.query_starts, "q", params.out.shape[1])
     if (request := _first(queries > ragged.max_queries)) is not None:
         raise ValueError(
             f"max_seqlen_q: request {request} has {int(queries[request])} query tokens, "
             f"more than {ragged.max_queries}"
         )
 
-    counts = _check_offsets("kv_indptr", ragged.page_starts, "kv_indices", len(table))
+    counts = check_offsets("kv_indptr", ragged.page_starts, "kv_indices", len(table))
     if (request := _first((counts > 0) & ((last < 0) | (last > page_size)))) is not None:
         raise ValueError(
             f"kv_last_page_lens: request {request} has {int(last[request])} tokens in its last "
@@ -87,4 +99,50 @@ def _check_ragged(params: MlaDecodeParams, ragged: Ragged) -> None:
         raise ValueError(
             f"kv_indices: request {_first(counts.cumsum(0) > entry)} uses page "
             f"{int(listed[entry])}, but kv_buffer has {pages} pages"
+        )
+
+
+def check_lengths(name: str, lengths: Tensor, capacities: Tensor) -> None:
+    if (request := _first((lengths < 0) | (lengths > capacities))) is not None:
+        raise ValueError(
+            f"{name}: request {request} has length {int(lengths[request])}, "
+            f"but its pages hold 0 to {int(capacities[request])} tokens"
+        )
+
+
+def _check_paged(params: PagedAttentionParams) -> None:
+    """The adapters have several names for each tensor, so these errors describe it."""
+    if params.query_starts is not None:
+        queries = check_offsets("query offsets", params.query_starts, "q", params.q.shape[1])
+        if (request := _first(queries > params.max_queries)) is not None:
+            raise ValueError(
+                f"query offsets: request {request} has {int(queries[request])} query tokens, "
+                f"more than the stated maximum of {params.max_queries}"
+            )
+
+    ids, starts, lengths = params.table
+    pages, page_size = len(params.keys.data), params.keys.page_size
+    if ids is None:
+        assert starts is not None
+        first, counts = starts[:-1], check_offsets("key offsets", starts, "k", pages)
+    elif starts is None:
+        counts = torch.full((len(ids),), ids.shape[1], device=ids.device)
+        first = counts.cumsum(0) - counts
+    else:
+        first = starts[:-1]
+        counts = check_offsets("page offsets", starts, "the page table", ids.shape[1])
+    if lengths is not None:
+        check_lengths("lengths", lengths, counts * page_size)
+        counts = (lengths.long() + page_size - 1) // page_size
+    if ids is None:
+        return
+
+    # How many ids before each entry are past the cache; a request's live stretch must add none.
+    flat = ids.flatten()
+    before = torch.nn.functional.pad((flat >= pages).cumsum(0), (1, 0))
+    if (request := _first(before[first + counts] > before[first])) is not None:
+        own = flat[int(first[request]) :]
+        raise ValueError(
+            f"page table: request {request} uses page {int(own[own >= pages][0])}, "
+            f"but the cache has {pages} pages"
         )

@@ -7,6 +7,7 @@ import torch
 
 from ...params import (
     MlaDecodeParams,
+    PagedAttentionParams,
     Params,
     ReadCacheParams,
     ScheduleParams,
@@ -14,9 +15,11 @@ from ...params import (
     SparsePrefillParams,
     TopkToSlotsParams,
     WriteCacheParams,
+    WritePagesParams,
 )
 from .helpers import read_cache, topk_to_slots, write_cache
 from .mla import mla_decode
+from .paged import paged_attention, write_pages
 from .schedule import schedule
 from .sparse import sparse_decode, sparse_prefill
 
@@ -25,7 +28,9 @@ _CALLS: dict[type, Callable[[Any], None]] = {
     MlaDecodeParams: mla_decode,
     SparseDecodeParams: sparse_decode,
     SparsePrefillParams: sparse_prefill,
+    PagedAttentionParams: paged_attention,
     WriteCacheParams: write_cache,
+    WritePagesParams: write_pages,
     ReadCacheParams: read_cache,
     TopkToSlotsParams: topk_to_slots,
 }

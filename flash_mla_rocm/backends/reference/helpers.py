@@ -11,7 +11,7 @@ from .codec import read_tokens, write_tokens
 from .softmax import CHUNK_TOKENS
 
 
-def _chunks(count: int, device: torch.device) -> Iterator[Tensor]:
+def chunks(count: int, device: torch.device) -> Iterator[Tensor]:
     for start in range(0, count, CHUNK_TOKENS):
         yield torch.arange(start, min(start + CHUNK_TOKENS, count), device=device)
 
@@ -20,7 +20,7 @@ def write_cache(params: WriteCacheParams) -> None:
     n, m, _ = params.source.shape
     page_size = params.cache.data.shape[1]
     sources = [part for part in (params.source, params.source_pe) if part is not None]
-    for tokens in _chunks(n * m, params.source.device):
+    for tokens in chunks(n * m, params.source.device):
         slots = tokens if params.slots is None else params.slots[tokens].long()
         inside = (slots >= 0) & (slots < params.cache.slots)
         tokens, slots = tokens[inside], slots[inside]
@@ -34,7 +34,7 @@ def write_cache(params: WriteCacheParams) -> None:
 
 def read_cache(params: ReadCacheParams) -> None:
     page_size = params.out.shape[1]
-    for slots in _chunks(params.cache.slots, params.out.device):
+    for slots in chunks(params.cache.slots, params.out.device):
         where = slots // page_size, slots % page_size
         params.out[where] = read_tokens(params.cache, where).to(params.out.dtype)
 

@@ -1,7 +1,6 @@
 """Dense MLA decode, one request at a time."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from einops import rearrange
@@ -9,17 +8,8 @@ from torch import Tensor
 
 from ...params import MlaDecodeParams
 from .codec import read_tokens
+from .paged import Request
 from .softmax import CHUNK_ROWS, CHUNK_TOKENS, RunningAttention
-
-
-class Request(NamedTuple):
-    """Where a request is in the tensors of its call."""
-
-    number: int
-    entry: int  # on the batch axis of q and the results
-    queries: range
-    pages: Tensor
-    length: int
 
 
 def mla_decode(params: MlaDecodeParams) -> None:

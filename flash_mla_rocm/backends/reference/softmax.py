@@ -22,15 +22,20 @@ class RunningAttention:
 
     def absorb(self, keys: Tensor, visible: Tensor) -> None:
         """Takes in float32 `keys [tokens, h_kv, d]`, masked by `visible [s_q, h_kv, tokens]`."""
+        scores = self.logits(keys).masked_fill_(~visible[:, :, None], -torch.inf)
+        self.weigh(scores, keys[..., : self.weighted.shape[-1]])
+
+    def logits(self, keys: Tensor) -> Tensor:
+        """The scaled and capped scores, `[s_q, h_kv, group, tokens]`."""
         scores = einsum(self.q, keys, "s h g d, t h d -> s h g t") * self.scale
-        if self.cap:
-            scores = self.cap * (scores / self.cap).tanh()
-        scores.masked_fill_(~visible[:, :, None], -torch.inf)
+        return self.cap * (scores / self.cap).tanh() if self.cap else scores
+
+    def weigh(self, scores: Tensor, values: Tensor) -> None:
+        """Takes in float32 `values [tokens, h_kv, d_v]`, whose hidden scores are -inf."""
         new_max = torch.maximum(self.max, scores.amax(-1))
         shift = new_max.masked_fill(new_max == -torch.inf, 0)
         weights = (scores - shift[..., None]).exp()
         decay = (self.max - shift).exp()
-        values = keys[..., : self.weighted.shape[-1]]
         self.weighted *= decay[..., None]
         self.weighted += einsum(weights, values, "s h g t, t h d -> s h g d")
         self.sum = self.sum * decay + weights.sum(-1)

@@ -1,0 +1,1 @@
+"""Programs that use the library. Run one with `python -m examples.<name>`."""
