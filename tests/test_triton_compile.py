@@ -42,6 +42,9 @@ def test_kernels_compile_once_and_fit(arch):
     assert {kernel["call"] for kernel in kernels} == {*varied_calls(arch), "resized"}
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[arch] * 1024] == []
 
+    extras = {kernel["hash"] for kernel in kernels if kernel["call"].startswith("variant")}
+    assert len(extras) <= 1, "other extras compiled a variant again"
+
     usual = [kernel for kernel in kernels if kernel["call"] == "resized"]
     assert [kernel for kernel in usual if kernel["spilled"] > allowed_spill(kernel)] == []
     variants = defaultdict(set)

@@ -15,12 +15,19 @@ from flash_mla_rocm.variant import Variant
 
 from .accuracy import assert_matches, assert_same_bits
 from .cases import each
-from .test_triton_backend import ARCHS, device, needs_triton  # noqa: F401
+from .conftest import HAS_GPU
+from .test_triton_backend import ARCHS, needs_triton
 from .triton_paged_calls import PagedCase, paged_params, variant_of, write_pages_params
 
 SMALL = PagedCase(group=3, d=24, d_v=16)
 AITER = SMALL._replace(d=32, layouts=("x-packed", "shuffled"))
 MIXED = [(1, 200), (50, 130), (0, 9), (3, 0), (30, 20), (1, 1), (22, 22)]  # queries and keys
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if HAS_GPU else "cpu"])
+def device(request):
+    pytest.importorskip("triton", reason="needs Triton")
+    return torch.device(request.param)
 
 
 def moved(value, to):
@@ -127,8 +134,8 @@ def test_variant_without_source_is_declined(monkeypatch):
 
 def test_more_items_than_one_scan_takes(device):
     """Only a few requests have queries, so that the interpreter has little to do."""
-    requests = [(0, 0)] * 1100
-    requests[0], requests[1023], requests[-1] = (30, 40), (2, 16), (45, 48)
+    requests = [(0, 0)] * 300
+    requests[0], requests[255], requests[-1] = (30, 40), (2, 16), (45, 48)
     check(filled(SMALL._replace(h_kv=1), requests, right=0), device)
 
 
@@ -221,4 +228,4 @@ def test_scratch_and_grid_are_bounded(arch):
         used = scratch.weighted.nbytes + scratch.statistics.nbytes + scratch.records.nbytes
         assert used <= processors * 512 * 1024
         assert bool(used) == bool(combine)
-        assert processors <= attend.programs <= max(2 * processors, h_kv)
+        assert processors // 2 < attend.programs <= max(2 * processors, h_kv)

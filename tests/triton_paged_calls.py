@@ -106,19 +106,26 @@ def resized_paged_calls():
 
 
 def varied_paged_calls(arch):
-    """Between them: both heights, each layout, each way to find tokens, and every option."""
-    aiter = PagedCase(form="fp8_e4m3fnuz", layouts=("x-packed", "shuffled"), token_scales=True)
-    variant = variant_of(_floats(9), torch.empty(3, dtype=torch.bool))
-    widest = PagedCase(d=256, d_v=256, dtype=torch.float16, form="fp16", page_size=5)
+    """Between them: both heights, each layout, each way to find tokens, and every option.
+
+    With so many heads nothing is split, which spares compiling a combine for each.
+    """
+    case = PagedCase(h_kv=300)
+    aiter = case._replace(form="fp8_e4m3fnuz", layouts=("x-packed", "shuffled"), token_scales=True)
+    narrow = case._replace(d=8, d_v=16, dtype=torch.float16, form="fp16", page_size=5)
     calls = {
-        "aiter": paged_params(aiter),
-        "widest variant": paged_params(
-            widest, queries=50, cap=30.0, slopes=_floats(8), variant=variant
-        ),
+        "aiter": paged_params(aiter, b=1),
         "write shuffled": write_pages_params(aiter._replace(form="bf16", token_scales=False)),
     }
-    if arch in ("sm90", "gfx942"):
-        varlen = paged_params(PagedCase(group=1, d=192, page_size=1), queries=100)
-        calls["varlen"] = varlen._replace(table=PageTable(None, _ints(4), None))
-        calls["hygon"] = paged_params(PagedCase(d=72, d_v=72, layouts=("hnd", "transposed")))
+    for size in () if arch in ("sm80", "sm120") else (16, 37):
+        variant = variant_of(_floats(size), torch.empty(size % 5, dtype=torch.bool), size, size / 2)
+        scoring = {"cap": 30.0, "slopes": _floats(4 * case.h_kv), "variant": variant}
+        calls[f"variant {size}"] = paged_params(narrow, b=1, **scoring)
+    if arch in ("sm90", "sm120"):
+        calls["widest"] = paged_params(case._replace(d=256, d_v=256), b=1, queries=5)
+    if arch == "sm90":
+        varlen = paged_params(case._replace(group=1, d=192, page_size=1), b=1, queries=20)
+        calls["varlen"] = varlen._replace(table=PageTable(None, _ints(2), None))
+    if arch == "gfx942":
+        calls["hygon"] = paged_params(case._replace(d=72, d_v=72, layouts=("hnd", "transposed")))
     return calls

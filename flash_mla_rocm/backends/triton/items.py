@@ -17,6 +17,8 @@ from .rows import Heads, queries_of
 from .schedule import TILE
 from .storage import load_optional
 
+SCAN = tl.constexpr(256)  # items measured in one step: few, since each takes a search
+
 
 class Table(NamedTuple):
     """See `params.PageTable`."""

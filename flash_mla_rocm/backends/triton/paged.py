@@ -8,6 +8,7 @@ import triton.language as tl
 from . import softmax
 from .combine import RESULT_ARGUMENTS, Scratch, clear_records, deliver
 from .items import (
+    SCAN,
     Batch,
     Table,
     Window,
@@ -18,7 +19,7 @@ from .items import (
     visible_from,
 )
 from .loop import Queries
-from .paged_loop import Logits, Features, Span, attend_pages
+from .paged_loop import Features, Logits, Span, attend_pages
 from .pages import SCALE_ARGUMENTS, Layout, Scales
 from .rows import Heads, Shape, Statistics, Strided, load_query, rows_of
 from .schedule import ANY_LENGTH, Line, find_share, place_in_grid, tiles_of, tokens_in
@@ -105,7 +106,7 @@ def paged_kernel(
     value_scales = Scales(v_scale, v_scale_page_stride, v_scale_token_stride, v_scale_head_stride)
     line = Line(count_items(batch), request_cost, ANY_LENGTH)
     cache_head, part, cut = place_in_grid(blocks, parts)
-    share, number, start = find_share(line, batch, 0, part, parts, cut, slices, item_length)
+    share, number, start = find_share(line, batch, 0, part, parts, cut, slices, item_length, SCAN)
     if split != 0:
         clear_records(scratch)
     factor = scale.factor * load_optional(

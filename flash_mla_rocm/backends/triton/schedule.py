@@ -59,13 +59,13 @@ def _costs(
 
 @triton.jit
 def _measure(
-    line: Line, batch: "Any", request: tl.tensor, LENGTH: tl.constexpr
+    line: Line, batch: "Any", request: tl.tensor, LENGTH: tl.constexpr, SCAN: tl.constexpr = _SCAN
 ) -> tuple[tl.tensor, tl.tensor]:
     """The length of the line, and where `request` starts on it."""
-    total = tl.zeros([_SCAN], tl.int64)
-    before = tl.zeros([_SCAN], tl.int64)
-    for first in range(0, line.requests, _SCAN):
-        requests = first + tl.arange(0, _SCAN)
+    total = tl.zeros([SCAN], tl.int64)
+    before = tl.zeros([SCAN], tl.int64)
+    for first in range(0, line.requests, SCAN):
+        requests = first + tl.arange(0, SCAN)
         costs = _costs(line, batch, requests, LENGTH)
         total += costs
         before += tl.where(requests < request, costs, 0)
@@ -80,10 +80,11 @@ def _seek(
     start: tl.tensor,
     position: tl.tensor,
     LENGTH: tl.constexpr,
+    SCAN: tl.constexpr = _SCAN,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Moves on from `request`, at `start`, to the request that holds `position`, and its start."""
     while (request < line.requests) & (start + _costs(line, batch, request, LENGTH) <= position):
-        costs = _costs(line, batch, request + tl.arange(0, _SCAN), LENGTH)
+        costs = _costs(line, batch, request + tl.arange(0, SCAN), LENGTH)
         passed = (costs > 0) & (start + tl.cumsum(costs, 0) <= position)
         request += tl.sum(passed.to(tl.int32))
         start += tl.sum(tl.where(passed, costs, 0))
@@ -118,6 +119,7 @@ def find_share(
     cut: tl.tensor,
     cuts: tl.tensor,
     LENGTH: tl.constexpr,
+    SCAN: tl.constexpr = _SCAN,
 ) -> tuple[Share, tl.tensor, tl.tensor]:
     """Slice `cut` of the `cuts` of a part, with the first request in it and that request's start.
 
@@ -125,7 +127,7 @@ def find_share(
     right there is nothing to search for; if it is early, the search goes on from there.
     """
     hint = tl.minimum(tl.maximum(hint, 0), line.requests)
-    total, hint_start = _measure(line, batch, hint, LENGTH)
+    total, hint_start = _measure(line, batch, hint, LENGTH, SCAN)
     units = _part_units(total, parts)
     # No stretch may be empty before the line ends, so that a request's stretches are consecutive.
     slices = tl.minimum(units, cuts).to(tl.int32)
@@ -134,7 +136,7 @@ def find_share(
     end = tl.minimum((number + 1) * units // slices, total)
     usable = hint_start <= begin
     request, start = tl.where(usable, hint, 0), tl.where(usable, hint_start, 0)
-    request, start = _seek(line, batch, request, start, begin, LENGTH)
+    request, start = _seek(line, batch, request, start, begin, LENGTH, SCAN)
     return Share(number, begin, tl.where(cut < slices, end, 0), units, slices), request, start
 
 

@@ -128,7 +128,7 @@ def front_channels(d: int) -> int:
     return half if 0 < d - half and padded(d - half) < half else d
 
 
-def paged_tiles(rows: int | None, d: int, d_v: int, arch: str) -> Tiles:
+def paged_tiles(rows: int | None, d: int, d_v: int, listed: bool, arch: str) -> Tiles:
     """For requests of up to `rows` query rows per cache head, or None to suit any batch.
 
     There are two heights only, so that a change in the longest prefill compiles nothing.
@@ -137,15 +137,19 @@ def paged_tiles(rows: int | None, d: int, d_v: int, arch: str) -> Tiles:
     if arch == "cpu":
         return _INTERPRETED[0]._replace(rows=height)
     target = _target(arch)
-    pipelined = target.tiles[0].stages > 1
-    # The bytes of a step's keys and values. Two programs share a processor, and each holds two.
-    step_bytes = 32 * _KIB if pipelined and target.shared_bytes > 128 * _KIB else 16 * _KIB
+    pipelined, tall = target.tiles[0].stages > 1, height > _MIN_DOT
+    # Sums of 64 rows by 256 channels take the registers of two programs.
+    programs = 1 if pipelined and tall and d_v > 128 else 2
+    # Only Hopper has both the registers and the shared memory for long steps beside many rows.
+    roomy = arch == "sm90" if tall else pipelined and target.shared_bytes > 128 * _KIB
+    step_bytes = 64 * _KIB // programs if roomy else 16 * _KIB
     front = front_channels(d)
     token_bytes = 2 * (padded(front) + padded(d - front) + padded(d_v))
     tokens = next(tokens for tokens in (64, 32, 16) if tokens * token_bytes <= step_bytes)
-    # Triton gives half of the stages to loading page ids.
-    stages = 1 if not pipelined else 3 if height == 64 and arch in ("sm90", "sm100") else 5
-    return Tiles(height, tokens, 4, stages, 2)
+    # Two steps are in flight. Hopper's tall products read shared memory, and hold one themselves.
+    stages = 1 if not pipelined else 2 if tall and roomy else 3
+    # Where pages are `listed`, Triton gives half of the stages to loading their ids.
+    return Tiles(height, tokens, 8 // programs, 2 * stages - 1 if listed else stages, programs)
 
 
 def copied_tokens(channels: int, arch: str) -> int:

@@ -72,7 +72,8 @@ def paged_work(params: PagedAttentionParams, gpu: Hardware) -> Work:
     """The blocks of a request's rows are on the line, so the grid has one for each cache head."""
     d, d_v, h_kv = params.keys.channels, params.values.channels, params.keys.heads
     queries, group = params.max_queries, params.out.shape[2] // h_kv
-    tiles = paged_tiles(queries * group if params.split else None, d, d_v, gpu.arch)
+    rows = queries * group if params.split else None
+    tiles = paged_tiles(rows, d, d_v, params.table.ids is not None, gpu.arch)
     grid = decode_grid(tiles, tiles.rows, h_kv, d_v, 1, params.split, gpu.processors)
     request_cost = sharing(tiles.rows, h_kv, gpu.processors).request_cost
     return Work(Keys(d, d_v), params.requests, request_cost, queries, group, tiles, grid)
