@@ -39,8 +39,8 @@ def branch_by_itself(q: Tensor, keys: Tensor, values: Tensor, parents: Sequence[
     while node >= 0:
         seen.append(prefix + node)
         node = parents[node]
-    inputs = (x.float().transpose(0, 1) for x in (q[-1:], keys[seen], values[seen]))
-    return torch.nn.functional.scaled_dot_product_attention(*inputs, enable_gqa=True)[:, 0]
+    q, k, v = (x.float().transpose(0, 1) for x in (q[-1:], keys[seen], values[seen]))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)[:, 0]
 
 
 def main(device: torch.device) -> float:

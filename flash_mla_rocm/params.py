@@ -1,4 +1,6 @@
-"""The checked, normalised calls that adapters hand to backends. csrc/params.h mirrors them.
+"""The checked, normalised calls that adapters hand to backends.
+
+csrc/params.h mirrors those that have native kernels.
 
 All tensors of one struct are on one device. Any stride may occur unless a field says otherwise.
 """
