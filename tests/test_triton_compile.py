@@ -42,6 +42,9 @@ def test_kernels_compile_once_and_fit(arch):
     assert {kernel["call"] for kernel in kernels} == {*varied_calls(arch), "resized"}
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[arch] * 1024] == []
 
+    extras = {kernel["hash"] for kernel in kernels if kernel["call"].startswith("variant")}
+    assert len(extras) <= 1, "other extras compiled a variant again"
+
     usual = [kernel for kernel in kernels if kernel["call"] == "resized"]
     assert [kernel for kernel in usual if kernel["spilled"] > allowed_spill(kernel)] == []
     variants = defaultdict(set)
@@ -50,8 +53,10 @@ def test_kernels_compile_once_and_fit(arch):
     assert {name: len(hashes) for name, hashes in variants.items()} == {
         "schedule_kernel": 1,
         "mla_decode_kernel": 1,
-        "combine_kernel": 1,
+        "combine_kernel": 2,  # for MLA, and for the narrower values of the paged call
         "sparse_kernel": 1,
+        "paged_kernel": 1,
+        "write_pages_kernel": 1,
         "write_cache_kernel": 1,
         "read_cache_kernel": 1,
         "topk_to_slots_kernel": 1,
