@@ -71,7 +71,7 @@ def test_the_manual_has_every_public_name():
 
 
 def test_the_examples_run():
-    for page in ("api.md", "formats.md", "paged.md"):
+    for page in ("../README.md", "api.md", "formats.md", "paged.md"):
         examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
         assert examples
         exec("\n".join(examples), {})
