@@ -33,7 +33,7 @@ def signature(
         if tensor is None:
             key.append(None)
         elif type(tensor) is Tensor and not tensor.requires_grad:
-            key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())
         else:
             return None
     return tuple(key)

@@ -36,7 +36,7 @@ class Accumulator {
   FMLA_DEVICE void add_tile(Output& output) {
     ring_.weighted[upper_.stage()].wait(upper_.phase());
     scale(output, ring_.decay[upper_.stage()]);
-    if (Loop::kTakesTurns && half_ == kUpper) ring_.turn[upper_.stage()].wait(upper_.phase());
+    if (Loop::kTakesTurns) ring_.turn[upper_.stage()].wait(upper_.phase());
     if constexpr (Loop::kDirect) {
       output.accumulate(memory_.stages[upper_.stage()], half_, args_.format);
     } else {

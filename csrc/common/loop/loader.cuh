@@ -18,15 +18,23 @@ class Loader : Walker<Loop, Source> {
 
   FMLA_DEVICE void run() {
     this->start();
-    for (bool begins = true; this->more();) {
-      const int request = this->request_;
-      if (begins) begin_segment(request);
-      uint32_t present;
-      const Token token = this->take(memory_.ring.note(lower_.count), present);
+    if (!this->more()) return;
+    int request = this->request_;
+    begin_segment(request);
+    uint32_t present;
+    Token token = this->take(memory_.ring.note(0), present);
 
+    for (bool begins = true;;) {
       this->template wait_for_stage<kUpper>();
       int box_bytes = load_tokens<kUpper>(token, present);
       this->template hand_over_copies<kUpper>(box_bytes);
+
+      // The next tile is found here, since the lower stage is the one that keeps the loader
+      // waiting.
+      const bool more = this->more(), new_request = this->request_ != request;
+      uint32_t next_present;
+      Token next;
+      if (more) next = this->take(memory_.ring.note(lower_.count + 1), next_present);
 
       this->template wait_for_stage<kLower>();
       box_bytes = load_tokens<kLower>(token, present);
@@ -35,7 +43,10 @@ class Loader : Walker<Loop, Source> {
         this->query_rows(request).template load<kLower>(memory_.buffers.lower_queries[0]);
       }
       this->template hand_over_copies<kLower>(box_bytes);
-      begins = this->request_ != request;
+
+      if (!more) return;
+      token = next, present = next_present, begins = new_request;
+      if (begins) begin_segment(++request);
     }
   }
 

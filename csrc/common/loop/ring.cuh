@@ -142,7 +142,7 @@ struct RingState {
   float value_scale;       // and the cache's scale
   Barrier filled[2][kStages];   // the half is in, and so is the tile's note
   Barrier weighted[kStages];    // P and the factors are in
-  Barrier turn[kStages];        // the tensor cores are free for the upper values
+  Barrier turn[kStages];        // the tensor cores are free for the tile's values
   Barrier drained[2][kStages];  // the stage may be filled again
   Barrier queries_filled;       // where they do not come with a tile
   Barrier queries_used;         // a request's last scores are known

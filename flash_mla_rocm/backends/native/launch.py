@@ -72,7 +72,7 @@ class PreparedDecode:
     def __init__(self, launch: Any, params: MlaDecodeParams, scratch_size: int) -> None:
         self._launch = launch
         self._device = params.out.get_device()
-        # `new_empty` is quickest with no keywords.
+        # `new_empty` is quickest with no keywords and no tuple.
         self._out, self._out_shape = params.out.new_empty(0), tuple(params.out.shape)
         self._float32, self._lse_shape = params.lse.new_empty(0), tuple(params.lse.shape)
         self._scratch = scratch_size
@@ -89,12 +89,12 @@ class PreparedDecode:
         out: Tensor | None,
     ) -> tuple[Tensor, Tensor] | None:
         if out is None:
-            out = self._out.new_empty(self._out_shape)
+            out = self._out.new_empty(*self._out_shape)
         nope, keys, results = q.data_ptr(), cache.data_ptr(), out.data_ptr()
         rope = 0 if q_pe is None else q_pe.data_ptr()
         if (nope | rope | keys | results) % 16 or results in (nope, rope, keys):
             return None
-        lse = self._float32.new_empty(self._lse_shape)
+        lse = self._float32.new_empty(*self._lse_shape)
         scratch = self._float32.new_empty(self._scratch) if self._scratch else None
         inputs = nope, rope, keys, table.data_ptr(), lengths.data_ptr(), plan.data_ptr()
         outputs = results, lse.data_ptr(), 0 if scratch is None else scratch.data_ptr()
