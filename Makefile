@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := build/venv/bin
 
-.PHONY: demo info test lint native environment clean
+.PHONY: demo info test test-rocm lint native environment clean
 .NOTPARALLEL:
 
 demo: native
@@ -15,6 +15,14 @@ test: environment
 	@$(BIN)/python -m build_support.dependencies test test-triton
 	@$(BIN)/python -m build_support.native
 	@$(BIN)/python -m build_support.run_tests $(ARGS)
+
+# Executes the Triton kernels on the emulator. Unlike `test`, it fails if Triton is missing.
+test-rocm: environment
+	@$(BIN)/python -m build_support.dependencies test test-triton
+	@$(BIN)/python -m pytest -q tests/test_cdna_emulator.py
+	@for arch in gfx90a gfx942 gfx950; do \
+		env -u TRITON_INTERPRET $(BIN)/python -m tests.cdna $$arch $(ARGS) || exit; \
+	done
 
 # The linters' programs may lie in PYTHON's environment, so they are reached as modules.
 lint: environment

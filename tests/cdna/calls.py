@@ -1,0 +1,143 @@
+"""The public calls that are executed on the emulator. Each raises if its result is wrong."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+import flash_mla_rocm as mla
+
+from .. import test_cache_writers as writers
+from ..cases import UNUSED_PAGE, make_case, random_lengths
+from ..paged_cases import make_paged, per_head
+from ..quantized_cases import make_quantized, make_ragged
+from ..sparse_cases import Prefill, make_sparse
+from ..storage import PACKED
+from ..test_paged_writers import check_writer
+from ..test_schedule import check_plan
+from . import driver
+from .kernel import Kernel
+from .memory import Fault
+
+CPU = torch.device("cpu")
+LENGTHS = [330, 0, 65, 1]  # the first is split between programs, so the combine has work
+
+
+def schedule():
+    check_plan(CPU, [9000, -1, *random_lengths(40, 500)], 16, 1)
+
+
+def dense(**shape):
+    make_case(CPU, LENGTHS, **shape).check()
+
+
+def past_4_gib():
+    """Past 2 GiB, Triton loads with other instructions. Only the last pages are ever touched."""
+    case = make_case(CPU, [100, 1])
+    skipped = 2**32 // case.cache[0].nbytes + 1
+    cache = case.cache.new_empty(skipped + len(case.cache), *case.cache.shape[1:])
+    cache[skipped:] = case.cache
+    table = torch.where(case.table == UNUSED_PAGE, UNUSED_PAGE, case.table + skipped)
+    case.check(case.decode(k_cache=cache, block_table=table))
+
+
+def quantized(*kind):
+    make_quantized(CPU, kind, LENGTHS).check()
+
+
+def ragged():
+    kind = "e4m3fnuz", "e4m3fnuz"
+    make_ragged(CPU, kind, [150, 3], [1, 2], h_q=8, page_size=1, logit_cap=30.0).check()
+
+
+def sparse(name, **shape):
+    """Formats are named, because on gfx942 the library does not infer the FP8 encoding."""
+    case = make_sparse(CPU, name, b=2, topk=70, **shape).with_every_option()
+    formats = {"kv_format": name, "extra_kv_format": name} if name in PACKED else {}
+    case.check(case.decode(**formats))
+
+
+def paged_decode():
+    make_paged(CPU, LENGTHS).check()
+
+
+def paged_prefill():
+    options = {"window_left": 40, "cap": 30.0, "sinks": per_head(CPU, -1, 3)}
+    make_paged(CPU, [100, 7], [20, 1], dtype=torch.float16, **options).check()
+
+
+def paged_as(call, **options):
+    make_paged(CPU, [150, 17], **options).check(call)
+
+
+def write(name):
+    slots = [*writers.SLOTS, -1, 2**32 + 1]
+    source = writers.tokens(name, len(slots), CPU)
+    cache = writers.write(name, source, writers.blank(name, CPU), slots)
+    writers.assert_same_bytes(cache, writers.expected(name, source, slots))
+
+
+def same_as_reference(call, *arguments):
+    with mla.use_backend("reference"):
+        expected = call(*arguments)
+    writers.assert_same_bytes(call(*arguments), expected)
+    return expected
+
+
+def round_trip(name):
+    source = writers.tokens(name, 6, CPU).view(2, 3, 1, -1)
+    packed = same_as_reference(mla.quantize_k_cache, source, name)
+    same_as_reference(mla.dequantize_k_cache, packed, name)
+
+
+def topk_to_slots():
+    generator = torch.Generator().manual_seed(0)
+    positions = torch.randint(-1, 80, (2, 2, 50), generator=generator, dtype=torch.int32)
+    table = torch.randperm(10, generator=generator, dtype=torch.int32).view(2, 5)
+    same_as_reference(mla.topk_to_slots, positions, table, 16)
+
+
+def without_barriers():
+    """The emulator must object to a real kernel that has lost its barriers."""
+    broken = property(lambda launcher: Kernel(launcher.assembly.replace("s_barrier", "s_nop 0")))
+    with (
+        mock.patch.object(driver.Launcher, "kernel", broken),
+        pytest.raises(Fault, match="LDS race"),
+    ):
+        dense()
+
+
+def with_shorter_tensors():
+    """It must also object when each tensor lacks its last byte."""
+    whole = driver.storage_of
+    with mock.patch.object(driver, "storage_of", lambda tensor: whole(tensor)[:-1]):
+        with pytest.raises(Fault, match="global access out of bounds.*_load_"):
+            dense()
+
+
+CALLS = {
+    "schedule": schedule,
+    "dense-bf16": dense,
+    "sparse-v32": partial(sparse, "v32"),
+    "paged-decode": paged_decode,
+    "write-v32": partial(write, "v32"),
+    "dense-e4m3fn": partial(quantized, "e4m3fn", "bf16"),
+    "prefill-bf16": partial(sparse, "bf16", call=Prefill),
+    "write-pages-bf16": partial(check_writer, CPU, "bf16", ("NHD", "NHD")),
+    "round-trip-v4": partial(round_trip, "v4"),
+    "topk-to-slots": topk_to_slots,
+    "dense-fp16": partial(dense, dtype=torch.float16, h_q=10, s_q=2, causal=True, page_size=16),
+    "ragged-e4m3fnuz": ragged,
+    "sparse-v4": partial(sparse, "v4"),
+    "paged-prefill": paged_prefill,
+    "paged-hygon": partial(paged_as, "hygon"),
+    "paged-aiter": partial(paged_as, "asm", format="e4m3fnuz", scales="token"),
+    "write-pages-e4m3fnuz": partial(check_writer, CPU, "e4m3fnuz", ("x_packed", "shuffled")),
+    "dense-int8": partial(quantized, "int8", "bf16"),
+    "dense-e5m2": partial(quantized, "e5m2", "bf16"),
+    "dense-4gib": past_4_gib,
+    "sparse-v32_fnuz": partial(sparse, "v32_fnuz"),
+    "fault-barriers": without_barriers,
+    "fault-bounds": with_shorter_tensors,
+}
