@@ -1,0 +1,49 @@
+"""A trained model keeps its logits and its text on paged attention, on the CPU."""
+
+import copy
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from examples.transformers_generate import MODEL, QUESTIONS, main  # noqa: E402
+from flash_mla_rocm.integrations.transformers import enable  # noqa: E402
+
+from .test_transformers import check_logits  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    except OSError as error:
+        pytest.skip(f"needs {MODEL}: {str(error).splitlines()[0]}")
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    batch = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    assert not batch["attention_mask"].all()
+    return model, batch
+
+
+@torch.no_grad()
+def test_logits(pretrained):
+    model, batch = pretrained
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    check_logits(model, ids, mask, [ids.shape[1] - 3, 1, 1, 1])
+
+
+def test_text(pretrained):
+    model, batch = pretrained
+    stock, ours = (
+        each.generate(**batch, max_new_tokens=8, do_sample=False)
+        for each in (model, enable(copy.deepcopy(model)))
+    )
+    assert torch.equal(ours, stock)
+
+
+def test_the_example(pretrained, capsys):
+    main(["--tokens", "8", QUESTIONS[0]])
+    assert "Paris" in capsys.readouterr().out
