@@ -1,6 +1,7 @@
 """Attention kernels for serving DeepSeek-style models."""
 
 from .aiter import mla_decode_fwd
+from .alias import install_as_flash_mla
 from .backends import use_backend
 from .decode import flash_mla_with_kvcache, flash_mla_with_kvcache_q_nope_pe
 from .decode_8bit import (
@@ -10,6 +11,7 @@ from .decode_8bit import (
     flash_mla_with_kvcache_quantization_q_nope_pe,
 )
 from .formats import KVFormat
+from .merge import merge_attn_states, merge_state, merge_state_in_place, merge_states
 from .paged import (
     BatchAttention,
     flash_attn_varlen_func,
@@ -57,6 +59,11 @@ __all__ = [
     "get_mla_decoding_metadata_dense_fp8",
     "get_mla_metadata",
     "get_mla_metadata_dense_fp8",
+    "install_as_flash_mla",
+    "merge_attn_states",
+    "merge_state",
+    "merge_state_in_place",
+    "merge_states",
     "mla_decode_fwd",
     "pa_fwd",
     "pa_fwd_asm",

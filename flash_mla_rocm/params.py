@@ -268,8 +268,37 @@ class TopkToSlotsParams(NamedTuple):
         return self.out
 
 
+class States(NamedTuple):
+    """`n` results of attention, each over other keys. `n` may be 0.
+
+    A state whose `lse` is either infinity has no keys, and its `out` may hold anything.
+    """
+
+    out: Tensor  # 16-bit or float32 [tokens, n, heads, d]
+    lse: Tensor  # float32 [tokens, n, heads]
+
+
+class MergeParams(NamedTuple):
+    """Merges the states of `first` and `second`. A result may be the very view of one state."""
+
+    first: States
+    second: States
+    out: Tensor  # result: [tokens, heads, d] of the states' dtype, not empty
+    lse: Tensor  # result: float32 [tokens, heads], without the sink
+    base_2: bool = False  # of every log, the sink included
+    empty_lse: float = float("-inf")  # for a row with no keys, whose output is zero
+    sink: Tensor | None = None  # float32 [heads], contiguous; weighs as a state of zeros
+    mask: Tensor | None = None  # bool [tokens], contiguous; where False, nothing is written
+
+    @property
+    def device_tensor(self) -> Tensor:
+        return self.out
+
+
 # The calls around attention. They have no native kernels, and need none.
-HelperParams = WriteCacheParams | WritePagesParams | ReadCacheParams | TopkToSlotsParams
+HelperParams = (
+    WriteCacheParams | WritePagesParams | ReadCacheParams | TopkToSlotsParams | MergeParams
+)
 Params = (
     ScheduleParams
     | MlaDecodeParams

@@ -60,4 +60,5 @@ def test_kernels_compile_once_and_fit(arch):
         "write_cache_kernel": 1,
         "read_cache_kernel": 1,
         "topk_to_slots_kernel": 1,
+        "merge_kernel": 1,
     }, "a new size, or an optional vector, compiled a kernel again"

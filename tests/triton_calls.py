@@ -7,6 +7,7 @@ import torch
 from flash_mla_rocm.formats import FORMATS, Cache, Packed
 from flash_mla_rocm.params import (
     PLAN_COLUMNS,
+    MergeParams,
     MlaDecodeParams,
     Ragged,
     ReadCacheParams,
@@ -14,6 +15,7 @@ from flash_mla_rocm.params import (
     Selection,
     SparseDecodeParams,
     SparsePrefillParams,
+    States,
     TopkToSlotsParams,
     WriteCacheParams,
     sharing,
@@ -108,6 +110,23 @@ def read_params(case, pages=7):
     return ReadCacheParams(cache_of(case, pages), out)
 
 
+def merge_params(tokens=3, n=2, heads=16, d=512, dtype=torch.bfloat16, optional=True):
+    """With the transposed `lse` of vLLM's call, whose strides follow the tokens."""
+    first, second = (
+        States(
+            torch.empty(tokens, count, heads, d, dtype=dtype),
+            floats(heads, count, tokens).permute(2, 1, 0),
+        )
+        for count in (n, 1)
+    )
+    call = MergeParams(first, second, second.out[:, 0], second.lse[:, 0])
+    if not optional:
+        return call
+    return call._replace(
+        base_2=True, sink=floats(heads), mask=torch.empty(tokens, dtype=torch.bool)
+    )
+
+
 def resized_calls():
     """Calls that differ only in what must compile nothing.
 
@@ -134,6 +153,7 @@ def resized_calls():
         yield prefill_params(packed, **sizes)
         yield write_params(packed, tokens=some, pages=some)
         yield read_params(packed, pages=some)
+        yield merge_params(tokens=some, n=some, heads=some, optional=size != 16)
         yield TopkToSlotsParams(
             ints(some, some, some), ints(some, size), some, ints(some, some, some)
         )
@@ -151,6 +171,7 @@ def varied_calls(arch):
         "write nvfp4": write_params(Case(form="nvfp4")),
         "write e5m2": write_params(Case(form="fp8_e5m2")),
         "write int8": write_params(Case(form="int8")),
+        "merge odd": merge_params(d=100, dtype=torch.float32),
         "read nvfp4": read_params(Case(form="nvfp4")),
     }
     if arch in ("sm90", "gfx942"):

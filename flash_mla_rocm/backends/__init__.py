@@ -62,8 +62,8 @@ def _known(source: str, name: str) -> str:
 def use_backend(name: str) -> Iterator[None]:
     """Runs the calls inside the block on `"native"`, `"triton"` or `"reference"`.
 
-    A call which that backend cannot run raises a ValueError that says why. Cache writers and
-    `topk_to_slots` have no native kernels, and under `"native"` run where they otherwise would.
+    A call which that backend cannot run raises a ValueError that says why. Cache writers, merges
+    and `topk_to_slots` have no native kernels, and under `"native"` run where they otherwise would.
     """
     token = _forced.set(_known("name", name))
     try:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...params import (
+    MergeParams,
     MlaDecodeParams,
     PagedAttentionParams,
     Params,
@@ -18,6 +19,7 @@ from ...params import (
     WritePagesParams,
 )
 from .helpers import read_cache, topk_to_slots, write_cache
+from .merge import merge
 from .mla import mla_decode
 from .paged import paged_attention, write_pages
 from .schedule import schedule
@@ -33,6 +35,7 @@ _CALLS: dict[type, Callable[[Any], None]] = {
     WritePagesParams: write_pages,
     ReadCacheParams: read_cache,
     TopkToSlotsParams: topk_to_slots,
+    MergeParams: merge,
 }
 
 

@@ -9,6 +9,7 @@ from types import ModuleType
 
 from ...device import hardware
 from ...params import (
+    MergeParams,
     MlaDecodeParams,
     PagedAttentionParams,
     Params,
@@ -33,6 +34,7 @@ _KERNELS: dict[type, str] = {
     WriteCacheParams: "write_cache_kernel",
     ReadCacheParams: "read_cache_kernel",
     TopkToSlotsParams: "topk_to_slots_kernel",
+    MergeParams: "merge_kernel",
 }
 
 

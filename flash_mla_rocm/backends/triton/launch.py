@@ -4,6 +4,7 @@ import torch
 
 from ...device import Hardware, hardware
 from ...params import (
+    MergeParams,
     MlaDecodeParams,
     PagedAttentionParams,
     Params,
@@ -13,7 +14,7 @@ from ...params import (
     WriteCacheParams,
     WritePagesParams,
 )
-from . import launch_attention, launch_caches, launch_paged
+from . import launch_attention, launch_caches, launch_paged, merge
 from .arguments import Launch
 from .schedule import schedule_kernel
 
@@ -44,4 +45,6 @@ def launches(params: Params, gpu: Hardware) -> list[Launch]:
         return [launch_caches.read(params, gpu)]
     if isinstance(params, TopkToSlotsParams):
         return [launch_caches.topk_to_slots(params)]
+    if isinstance(params, MergeParams):
+        return [merge.launch(params, gpu)]
     return launch_attention.sparse(params, gpu)
