@@ -23,6 +23,7 @@ EVERYWHERE = {
     "round-trip-v4": {"write_cache_kernel", "read_cache_kernel"},
     "write-pages-bf16": {"write_pages_kernel"},
     "topk-to-slots": {"topk_to_slots_kernel"},
+    "merge": {"merge_kernel"},
     "fault-barriers": {"schedule_kernel"},
     "fault-bounds": {"schedule_kernel"},
 }

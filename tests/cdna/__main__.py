@@ -33,7 +33,7 @@ def main(arch=None, *names):
         passed = passes(name)
         status |= not passed
         kernels = " ".join(sorted(Launcher.launched))
-        print(f"{arch} {name:22}{'ok' if passed else 'FAILED':8}{kernels}", flush=True)
+        print(f"{arch} {name:26}{'ok' if passed else 'FAILED':8}{kernels}", flush=True)
     return status
 
 

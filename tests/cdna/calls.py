@@ -7,14 +7,18 @@ import pytest
 import torch
 
 import flash_mla_rocm as mla
+from examples import tree_mask
+from flash_mla_rocm.formats import FORMATS
 
 from .. import test_cache_writers as writers
+from ..accuracy import RELATIVE_L2
 from ..cases import UNUSED_PAGE, make_case, random_lengths
 from ..paged_cases import make_paged, per_head
 from ..quantized_cases import make_quantized, make_ragged
 from ..sparse_cases import Prefill, make_sparse
 from ..storage import PACKED
-from ..test_paged_writers import check_writer
+from ..test_merge import assert_merged, make_states
+from ..test_paged_writers import check_token_scales, check_writer
 from ..test_schedule import check_plan
 from . import driver
 from .kernel import Kernel
@@ -71,6 +75,10 @@ def paged_as(call, **options):
     make_paged(CPU, [150, 17], **options).check(call)
 
 
+def tree_variant():
+    assert tree_mask.main(CPU) <= 2 * RELATIVE_L2[torch.bfloat16]
+
+
 def write(name):
     slots = [*writers.SLOTS, -1, 2**32 + 1]
     source = writers.tokens(name, len(slots), CPU)
@@ -98,6 +106,11 @@ def topk_to_slots():
     same_as_reference(mla.topk_to_slots, positions, table, 16)
 
 
+def merge():
+    states = make_states(CPU, 3)
+    assert_merged(mla.merge_states(*states), *states)
+
+
 def without_barriers():
     """The emulator must object to a real kernel that has lost its barriers."""
     broken = property(lambda launcher: Kernel(launcher.assembly.replace("s_barrier", "s_nop 0")))
@@ -121,12 +134,12 @@ CALLS = {
     "dense-bf16": dense,
     "sparse-v32": partial(sparse, "v32"),
     "paged-decode": paged_decode,
-    "write-v32": partial(write, "v32"),
     "dense-e4m3fn": partial(quantized, "e4m3fn", "bf16"),
     "prefill-bf16": partial(sparse, "bf16", call=Prefill),
     "write-pages-bf16": partial(check_writer, CPU, "bf16", ("NHD", "NHD")),
     "round-trip-v4": partial(round_trip, "v4"),
     "topk-to-slots": topk_to_slots,
+    "merge": merge,
     "dense-fp16": partial(dense, dtype=torch.float16, h_q=10, s_q=2, causal=True, page_size=16),
     "ragged-e4m3fnuz": ragged,
     "sparse-v4": partial(sparse, "v4"),
@@ -138,6 +151,11 @@ CALLS = {
     "dense-e5m2": partial(quantized, "e5m2", "bf16"),
     "dense-4gib": past_4_gib,
     "sparse-v32_fnuz": partial(sparse, "v32_fnuz"),
+    "sparse-v41_fp4": partial(sparse, "v41_fp4"),
+    "paged-varlen": partial(paged_as, "varlen", queries=[20, 3]),
+    "paged-variant": tree_variant,
+    "write-token-scales": partial(check_token_scales, CPU, "e4m3fn", 448, True),
+    **{f"write-{name}": partial(write, name) for name in FORMATS},
     "fault-barriers": without_barriers,
     "fault-bounds": with_shorter_tensors,
 }
