@@ -29,12 +29,12 @@ class Loader : Walker<Loop, Source> {
       int box_bytes = load_tokens<kUpper>(token, present);
       this->template hand_over_copies<kUpper>(box_bytes);
 
-      // The next tile is found here, since the lower stage is the one that keeps the loader
-      // waiting.
+      // Given the registers, the next tile is found while the lower stage is still in use.
+      constexpr bool kEarly = Loop::kLoaderRegisters > 64;
       const bool more = this->more(), new_request = this->request_ != request;
       uint32_t next_present;
       Token next;
-      if (more) next = this->take(memory_.ring.note(lower_.count + 1), next_present);
+      if (kEarly && more) next = this->take(memory_.ring.note(lower_.count + 1), next_present);
 
       this->template wait_for_stage<kLower>();
       box_bytes = load_tokens<kLower>(token, present);
@@ -45,8 +45,10 @@ class Loader : Walker<Loop, Source> {
       this->template hand_over_copies<kLower>(box_bytes);
 
       if (!more) return;
-      token = next, present = next_present, begins = new_request;
+      begins = new_request;
       if (begins) begin_segment(++request);
+      if (!kEarly) next = this->take(memory_.ring.note(lower_.count), next_present);
+      token = next, present = next_present;
     }
   }
 
