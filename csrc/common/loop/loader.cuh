@@ -17,23 +17,24 @@ class Loader : Walker<Loop, Source> {
   static constexpr int kArrivals = Base::kCopyArrivals;
 
   FMLA_DEVICE void run() {
+    // Given the registers, the next tile is found while the lower stage is still in use.
+    constexpr bool kEarly = Loop::kLoaderRegisters > 64;
     this->start();
-    if (!this->more()) return;
     int request = this->request_;
-    begin_segment(request);
-    uint32_t present;
-    Token token = this->take(memory_.ring.note(0), present);
+    Token token, next;
+    uint32_t present, next_present;
+    for (bool begins = true, more = this->more(); more;) {
+      if (begins) begin_segment(request);
+      if (!kEarly || lower_.count == 0) {
+        token = this->take(memory_.ring.note(lower_.count), present);
+      }
 
-    for (bool begins = true;;) {
       this->template wait_for_stage<kUpper>();
       int box_bytes = load_tokens<kUpper>(token, present);
       this->template hand_over_copies<kUpper>(box_bytes);
 
-      // Given the registers, the next tile is found while the lower stage is still in use.
-      constexpr bool kEarly = Loop::kLoaderRegisters > 64;
-      const bool more = this->more(), new_request = this->request_ != request;
-      uint32_t next_present;
-      Token next;
+      more = this->more();
+      const int next_request = this->request_;
       if (kEarly && more) next = this->take(memory_.ring.note(lower_.count + 1), next_present);
 
       this->template wait_for_stage<kLower>();
@@ -44,11 +45,9 @@ class Loader : Walker<Loop, Source> {
       }
       this->template hand_over_copies<kLower>(box_bytes);
 
-      if (!more) return;
-      begins = new_request;
-      if (begins) begin_segment(++request);
-      if (!kEarly) next = this->take(memory_.ring.note(lower_.count), next_present);
-      token = next, present = next_present;
+      begins = next_request != request;
+      request = next_request;
+      if (kEarly) token = next, present = next_present;
     }
   }
 
