@@ -53,6 +53,7 @@ class Scorer {
       scores_.take_upper_queries(memory_.upper[upper_.stage()].address());
       // The value warps skip this stage, so every barrier of it is passed here.
       ring_.weighted[upper_.stage()].arrive_for_warp();
+      ring_.turn[kUpper][upper_.stage()].arrive_for_warp();
       ring_.drained[kUpper][upper_.stage()].arrive_for_warp(kValueWarps / kGroupWarps);
       upper_.advance();
       give_turn(true);
@@ -83,10 +84,10 @@ class Scorer {
     sync_score_group();
   }
 
-  // Lets the value warps start on the previous tile.
+  // Lets the lower value warps start on the previous tile.
   FMLA_DEVICE void give_turn(bool owed) {
     if constexpr (Loop::kTakesTurns) {
-      ring_.turn[upper_.previous_stage()].arrive_if(owed && lane_id() == 0);
+      ring_.turn[kLower][upper_.previous_stage()].arrive_if(owed && lane_id() == 0);
     }
   }
 
