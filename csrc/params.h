@@ -8,7 +8,6 @@ namespace fmla {
 
 constexpr int kTileTokens = 64;
 constexpr int kValueWidth = 512;
-constexpr int kRopeWidth = 64;
 constexpr int kPlanColumns = 8;
 
 struct Stream {

@@ -26,7 +26,6 @@ constexpr int kValueChunks = kValueWidth / 64;
 constexpr int kHalfChunks = kValueChunks / 2;
 constexpr int kStepBytes = 32;  // one product sums over 16 channels
 constexpr int kChunkSteps = kChunkBytes / kStepBytes;
-constexpr int kHalfSteps = kHalfChunks * kChunkSteps;
 
 constexpr int chunks_of(Half half, int key_chunks) {
   return half == kUpper ? key_chunks - kHalfChunks : kHalfChunks;
