@@ -1,15 +1,16 @@
 // Merges the pieces of split requests. It is bound by L2 latency, then bandwidth.
 //
 // A request in n pieces is merged by the n - 1 parts that continue it, so every part reads about
-// one piece's worth whether the batch has one long request or hundreds. A warp takes a run of
-// columns of one row; the more pieces there are, the more of its lanes go to pieces.
+// one piece's worth whether the batch has one long request or hundreds. A block takes a run of
+// columns; the more pieces there are, the more of its threads go to pieces. At least 8 threads
+// stay side by side: loads of less than a 128-byte line took twice as long.
 #include "common/softmax.cuh"
 
 namespace fmla {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kRowsPerWarp = 2;  // of a block of the main loop
+constexpr int kThreads = 256, kMostWays = kThreads / 8;
+constexpr int kRowsPerBlock = 16;  // the grid has a block for so many rows of the main loop's
 constexpr int kRowVectors = kValueWidth / 8;
 
 // Eight channels of a piece, for an output of this type.
@@ -18,7 +19,7 @@ struct Stored;
 
 template <>
 struct Stored<Bfloat16> {
-  static constexpr int kInFlight = 5, kInFlightOfTwo = 4;
+  static constexpr int kInFlight = 8, kInFlightOfTwo = 4;
   uint4 pairs;
   float unit;
 
@@ -39,7 +40,7 @@ struct Stored<Bfloat16> {
 
 template <>
 struct alignas(16) Stored<Float16> {
-  static constexpr int kInFlight = 3, kInFlightOfTwo = 2;
+  static constexpr int kInFlight = 4, kInFlightOfTwo = 2;
   float values[8];
 
   static FMLA_DEVICE Stored load(const Partials& p, int row, int vector) {
@@ -58,53 +59,69 @@ FMLA_DEVICE void for_each(float (&sums)[kVectors][8], Visit visit) {
   for (int i = 0; i < 8 * kVectors; ++i) visit(sums[i / 8][i % 8]);
 }
 
-// Each lane has kPieces x kVectors loads in flight.
+// Folds the threads that are `columns` apart into the first `columns`, by halves.
+FMLA_DEVICE void fold_ways(int columns, RunningSoftmax& softmax, float (&sums)[8]) {
+  __shared__ float posted[10][kThreads];
+  for (int half = kThreads / 2; half >= columns; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) posted[i][threadIdx.x] = sums[i];
+      posted[8][threadIdx.x] = softmax.max, posted[9][threadIdx.x] = softmax.sum;
+    }
+    __syncthreads();
+    if (threadIdx.x >= half) continue;
+    const int other = threadIdx.x + half;
+    const float decay = softmax.raise(posted[8][other]);
+    const float weight = softmax.weight_of(posted[8][other]);
+    softmax.sum += weight * posted[9][other];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] = decay * sums[i] + weight * posted[i][other];
+  }
+  if (columns < kThreads) __syncthreads();
+}
+
+// Each thread has kPieces x kVectors loads in flight. With several vectors, that is all the pieces.
 template <class Element, int kPieces, int kVectors>
 FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
   const Place place = r.grid.place(blockIdx.x);
   const int rows = r.grid.rows_per_block, part_blocks = r.grid.blocks_per_part.value;
   const int first_block = blockIdx.x - (place.part - record.first_part) * part_blocks;
 
-  // Lanes are [piece, column]. Powers of two, by their exponents.
-  int piece_bits = 0;
-  while (kPieces << piece_bits < record.splits && 1 << piece_bits < kWarpSize) ++piece_bits;
-  const int piece_lanes = 1 << piece_bits, column_lanes = kWarpSize >> piece_bits;
-  const int first_piece = (lane_id() << piece_bits) / kWarpSize;
+  // Threads are [way, column], and a way takes every so many pieces.
+  int way_bits = 0;
+  while (kPieces << way_bits < record.splits && 1 << way_bits < kMostWays) ++way_bits;
+  const int ways = 1 << way_bits, columns = kThreads >> way_bits;
+  const int way = (threadIdx.x << way_bits) / kThreads;
 
-  const int helpers = record.splits - 1, warp = blockIdx.y * kWarps + warp_id();
-  constexpr int kColumns = kRowVectors / kVectors;
-  for (int run = warp * helpers + place.part - record.first_part - 1;
-       run * column_lanes < rows * kColumns; run += rows / kRowsPerWarp * helpers) {
-    const uint32_t item = run * column_lanes + (lane_id() & (column_lanes - 1));
-    const int block_row = item / kColumns, column = item % kColumns;
-    // Where lanes exchange pieces, the whole warp is in one row.
+  const int helpers = record.splits - 1;
+  constexpr int kRowColumns = kRowVectors / kVectors;
+  for (int run = blockIdx.y * helpers + place.part - record.first_part - 1;
+       run * columns < rows * kRowColumns; run += gridDim.y * helpers) {
+    const uint32_t item = run * columns + (threadIdx.x & (columns - 1));
+    const int block_row = item / kRowColumns, column = item % kRowColumns;
     const Row row = r.grid.row(place, record.request, block_row);
-    if (!row.live) break;
-
-    const float sink = element_or(r.options.sink, row.head, -kInfinity);
+    const int pieces = row.live ? record.splits : 0;
+    const float sink = row.live ? element_or(r.options.sink, row.head, -kInfinity) : 0;
     RunningSoftmax softmax;
     float sums[kVectors][8] = {};
-    for (int batch = 0; batch < record.splits; batch += piece_lanes * kPieces) {
+    for (int batch = 0; batch < pieces; batch += ways * kPieces) {
       float lse[kPieces], highest = -kInfinity;
       Stored<Element> values[kPieces][kVectors];
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
-        const int piece = batch + i * piece_lanes + first_piece;
-        const bool exists = piece < record.splits;
+        const int piece = batch + i * ways + way;
+        const bool exists = piece < pieces;
         const int at =
             Partials::slot(first_block + piece * part_blocks, piece == 0) * rows + block_row;
         lse[i] = exists ? r.partials.lse[at] : -kInfinity;
 #pragma unroll
         for (int v = 0; v < kVectors; ++v) {
-          values[i][v] = exists ? Stored<Element>::load(r.partials, at, column + v * kColumns)
+          values[i][v] = exists ? Stored<Element>::load(r.partials, at, column + v * kRowColumns)
                                 : Stored<Element>{};
         }
       }
 #pragma unroll
       for (const float x : lse) highest = fmaxf(highest, x);
-      for (int mask = column_lanes; mask < kWarpSize; mask *= 2) {
-        highest = fmaxf(highest, from_lane_xor(highest, mask));
-      }
       const float decay = softmax.raise(highest);
       for_each(sums, [&](float& sum) { sum *= decay; });
 #pragma unroll
@@ -114,22 +131,19 @@ FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
         for (int v = 0; v < kVectors; ++v) values[i][v].add_to(sums[v], weight);
       }
     }
-    for (int mask = column_lanes; mask < kWarpSize; mask *= 2) {
-      softmax.sum += from_lane_xor(softmax.sum, mask);
-      for_each(sums, [&](float& sum) { sum += from_lane_xor(sum, mask); });
-    }
+    if constexpr (kVectors == 1) fold_ways(columns, softmax, sums[0]);
 
-    if (first_piece > 0) continue;
+    if (way > 0 || !row.live) continue;
     if (column == 0) softmax.store_statistics(r.q, row);
     for_each(sums, [&](float& sum) { sum *= softmax.normaliser(sink); });
     uint4* const out = reinterpret_cast<uint4*>(row.in(r.q.out)) + column;
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) out[v * kColumns] = pack_8<Element>(sums[v]);
+    for (int v = 0; v < kVectors; ++v) out[v * kRowColumns] = pack_8<Element>(sums[v]);
   }
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 2) combine_kernel(const Results r) {
+__global__ void __launch_bounds__(kThreads, 2) combine_kernel(const Results r) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const SplitRecord record = r.partials.records[blockIdx.x];
@@ -148,9 +162,8 @@ size_t scratch_bytes(int rows, int cache_heads, int parts) {
 }
 
 void launch_combine(const Results& results, int blocks, Stream stream) {
-  const LaunchShape shape{
-      .grid = dim3(blocks, results.grid.rows_per_block / (kWarps * kRowsPerWarp)),
-      .threads = kWarps * kWarpSize};
+  const LaunchShape shape{.grid = dim3(blocks, results.grid.rows_per_block / kRowsPerBlock),
+                          .threads = kThreads};
   if (results.q.out_dtype == Dtype::kBfloat16) {
     launch<combine_kernel<Bfloat16>>(shape, results, stream);
   } else {

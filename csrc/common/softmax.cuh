@@ -33,8 +33,12 @@ struct RunningSoftmax {
   }
 
   // The weight of a score that `raise` has covered. A masked score, -inf, weighs nothing.
+  FMLA_DEVICE float weight_of(float score) const {
+    return fast_exp2(score - (max == -kInfinity ? 0 : max));
+  }
+
   FMLA_DEVICE float admit(float score) {
-    const float weight = fast_exp2(score - (max == -kInfinity ? 0 : max));
+    const float weight = weight_of(score);
     sum += weight;
     return weight;
   }

@@ -36,13 +36,18 @@ class Accumulator {
   FMLA_DEVICE void add_tile(Output& output) {
     ring_.weighted[upper_.stage()].wait(upper_.phase());
     scale(output, ring_.decay[upper_.stage()]);
-    if (Loop::kTakesTurns && half_ == kUpper) ring_.turn[upper_.stage()].wait(upper_.phase());
+    if (Loop::kTakesTurns) ring_.turn[half_][upper_.stage()].wait(upper_.phase());
     if constexpr (Loop::kDirect) {
       output.accumulate(memory_.stages[upper_.stage()], half_, args_.format);
     } else {
-      output.accumulate(memory_.weights(upper_.stage()).along_channels(),
-                        half_ == kUpper ? memory_.upper[upper_.stage()].along_tokens()
-                                        : memory_.lower[lower_.stage()].along_tokens());
+      output.issue(memory_.weights(upper_.stage()).along_channels(),
+                   half_ == kUpper ? memory_.upper[upper_.stage()].along_tokens()
+                                   : memory_.lower[lower_.stage()].along_tokens());
+      // The lower half has a stage less, so it goes first and is not slowed by the upper one.
+      if constexpr (Loop::kTakesTurns) {
+        ring_.turn[kUpper][upper_.stage()].arrive_if(half_ == kLower && lane_id() == 0);
+      }
+      output.wait();
     }
   }
 

@@ -49,9 +49,9 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
 
     // Follows the barrier of the row maxima. Within a request the unit never falls, so what has
     // been summed only ever shrinks.
-    FMLA_DEVICE Units settle_units(Stage& stage) {
+    FMLA_DEVICE Units settle_units(Stage& stage, Format format) {
       if constexpr (!Storage::kBlockScaled) {
-        return {1, 1};
+        return {format == Format::kE4m3 ? AcrossTokens<E4m3>::kUnit : 1, 1};
       } else {
         const int previous = unit_;
         unit_ = max(unit_, unit_exponent(largest_of(stage.exponents)));
@@ -64,7 +64,9 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
           for (int half = 0; half < 2; ++half) {
             const int token = long_index(half);
             factors[factor_at(token)] =
-                Float16::pack(Storage::scale(stage.tokens.rows[token], scale) * inverse, 0);
+                Float16::pack(Storage::scale(stage.tokens.rows[token], scale) * inverse *
+                                  AcrossTokens<E4m3>::kUnit,
+                              0);
           }
         }
         if (threadIdx.x % kGroupThreads == 0) stage.inverse_unit = inverse;
@@ -236,8 +238,8 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
         // Each word is two channels of two tokens; a pair in A is one channel of both.
         const uint4 c = load_matrices_transposed(stage.tokens.address(32 * i + lane_id()) +
                                                  chunk * 64 + warp * 16);
-        a[2 * i] = widen_8<Code>(transpose_bytes(c.x), transpose_bytes(c.y));
-        a[2 * i + 1] = widen_8<Code>(transpose_bytes(c.z), transpose_bytes(c.w));
+        a[2 * i] = widen_8<AcrossTokens<Code>>(c.x, c.y);
+        a[2 * i + 1] = widen_8<AcrossTokens<Code>>(c.z, c.w);
         if constexpr (Storage::kBlockScaled) {
           const uint4 f = stage.factors[chunk / Storage::kScaleChunks][lane_id() % 4 * 2 + i];
           const auto times = [](uint4 v, uint32_t first, uint32_t second) {

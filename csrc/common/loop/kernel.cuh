@@ -80,8 +80,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     Scorer<Loop, Source>(args, memory).run();
   } else {
     set_registers<kLaunched, Loop::kValueRegisters>();
-    if (threadIdx.x == kBlockThreads - 1 && args.results.partials.records)
+    if (threadIdx.x == kBlockThreads - 1 && args.results.partials.records) {
       record_split(args, memory.share);
+    }
     sync_warp();
     Accumulator<Loop, Source>(args, memory, static_cast<Half>(group - 2)).run();
   }

@@ -17,16 +17,25 @@ class Loader : Walker<Loop, Source> {
   static constexpr int kArrivals = Base::kCopyArrivals;
 
   FMLA_DEVICE void run() {
+    // Given the registers, the next tile is found while the lower stage is still in use.
+    constexpr bool kEarly = Loop::kLoaderRegisters > 64;
     this->start();
-    for (bool begins = true; this->more();) {
-      const int request = this->request_;
+    int request = this->request_;
+    Token token, next;
+    uint32_t present, next_present;
+    for (bool begins = true, more = this->more(); more;) {
       if (begins) begin_segment(request);
-      uint32_t present;
-      const Token token = this->take(memory_.ring.note(lower_.count), present);
+      if (!kEarly || lower_.count == 0) {
+        token = this->take(memory_.ring.note(lower_.count), present);
+      }
 
       this->template wait_for_stage<kUpper>();
       int box_bytes = load_tokens<kUpper>(token, present);
       this->template hand_over_copies<kUpper>(box_bytes);
+
+      more = this->more();
+      const int next_request = this->request_;
+      if (kEarly && more) next = this->take(memory_.ring.note(lower_.count + 1), next_present);
 
       this->template wait_for_stage<kLower>();
       box_bytes = load_tokens<kLower>(token, present);
@@ -35,7 +44,10 @@ class Loader : Walker<Loop, Source> {
         this->query_rows(request).template load<kLower>(memory_.buffers.lower_queries[0]);
       }
       this->template hand_over_copies<kLower>(box_bytes);
-      begins = this->request_ != request;
+
+      begins = next_request != request;
+      request = next_request;
+      if (kEarly) token = next, present = next_present;
     }
   }
 

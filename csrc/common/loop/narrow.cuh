@@ -165,7 +165,7 @@ struct Narrow : NarrowLayout<Storage_, kRows_> {
     using Layout::template OutputOf<false>::o_;
 
    public:
-    FMLA_DEVICE void accumulate(AlongChannels weights, AlongTokens values) {
+    FMLA_DEVICE void issue(AlongChannels weights, AlongTokens values) {
       pin(o_);
       begin_products();
 #pragma unroll
@@ -177,8 +177,9 @@ struct Narrow : NarrowLayout<Storage_, kRows_> {
         }
       }
       commit_products();
-      wait_products<0>(o_);
     }
+
+    FMLA_DEVICE void wait() { wait_products<0>(o_); }
   };
 };
 

@@ -131,7 +131,7 @@ struct Units {
 // Notes are indexed by the lower cursor's count, and written before their tile has a stage.
 constexpr int kNotes = 8;
 
-// Indexed by the upper stage, unless by a half and its stage.
+// Indexed by the upper stage, except that `filled` and `drained` go by each half's own.
 template <int kStages, int kRows>
 struct RingState {
   TileNote notes[kNotes];
@@ -141,7 +141,7 @@ struct RingState {
   float value_scale;       // and the cache's scale
   Barrier filled[2][kStages];   // the half is in, and so is the tile's note
   Barrier weighted[kStages];    // P and the factors are in
-  Barrier turn[kStages];        // the tensor cores are free for the upper values
+  Barrier turn[2][kStages];     // the tensor cores are free for this half's values
   Barrier drained[2][kStages];  // the stage may be filled again
   Barrier queries_filled;       // where they do not come with a tile
   Barrier queries_used;         // a request's last scores are known
@@ -151,7 +151,7 @@ struct RingState {
   FMLA_DEVICE void init(int stage, int fillers) {
     for (const Half half : {kLower, kUpper}) filled[half][stage].init(fillers);
     weighted[stage].init(kGroupWarps);
-    turn[stage].init(kGroupWarps);
+    for (const Half half : {kLower, kUpper}) turn[half][stage].init(kGroupWarps);
     drained[kLower][stage].init(kGroupWarps);
     drained[kUpper][stage].init(kValueWarps);  // both halves read P
     if (stage == 0) queries_filled.init(kGroupThreads), queries_used.init(kGroupWarps);

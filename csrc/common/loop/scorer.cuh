@@ -53,6 +53,7 @@ class Scorer {
       scores_.take_upper_queries(memory_.upper[upper_.stage()].address());
       // The value warps skip this stage, so every barrier of it is passed here.
       ring_.weighted[upper_.stage()].arrive_for_warp();
+      ring_.turn[kUpper][upper_.stage()].arrive_for_warp();
       ring_.drained[kUpper][upper_.stage()].arrive_for_warp(kValueWarps / kGroupWarps);
       upper_.advance();
       give_turn(true);
@@ -83,10 +84,10 @@ class Scorer {
     sync_score_group();
   }
 
-  // Lets the upper value warps start on the previous tile.
+  // Lets the lower value warps start on the previous tile.
   FMLA_DEVICE void give_turn(bool owed) {
     if constexpr (Loop::kTakesTurns) {
-      ring_.turn[upper_.previous_stage()].arrive_if(owed && lane_id() == 0);
+      ring_.turn[kLower][upper_.previous_stage()].arrive_if(owed && lane_id() == 0);
     }
   }
 
@@ -98,7 +99,7 @@ class Scorer {
       meanwhile();
       scores_.compute(memory_.buffers, memory_.stages[upper_.stage()], args_.format);
     } else {
-      // With only two upper stages, the half that is released last has to be needed last.
+      // In the order in which the loader hands them over.
       constexpr Half kFirst = kEncoded ? kLower : kUpper;
       score_half<kFirst, true>(segment, turn_owed);
       score_half<kFirst == kLower ? kUpper : kLower, false>(segment, turn_owed);
@@ -202,7 +203,7 @@ class Scorer {
 
     Units units{1, 1};
     if constexpr (Loop::kDirect) {
-      units = scores_.settle_units(memory_.stages[upper_.stage()]);
+      units = scores_.settle_units(memory_.stages[upper_.stage()], args_.format);
     } else if constexpr (kEncoded) {
       units = {note.unit, note.unit_change};
     }

@@ -1,11 +1,11 @@
-// The wide loop, for blocks of 64 query rows. The tensor cores bound it: a tile is 1,152 cycles of
-// Q K^T and 512 of P V for each half.
+// The wide loop, for blocks of 64 query rows. A tile is 1,152 cycles of Q K^T and 1,024 of P V; the
+// scorer, which does Q K^T and the softmax one after the other, bounds it.
 //
-//     tensor cores   | P V lower (i), Q K^T (i + 1) | P V upper (i)    | P V lower (i + 1), ...
-//     scorer         | Q K^T (i + 1)                | softmax (i + 1)  | Q K^T (i + 2)
+//     tensor cores   | Q K^T (i + 1) | P V lower (i), P V upper (i) | Q K^T (i + 2) | ...
+//     scorer         | Q K^T (i + 1) | softmax (i + 1)              | Q K^T (i + 2) | ...
 //
-// The upper half of P V waits for its turn so that it fills the softmax. That keeps its stage a
-// tile longer, hence a third upper stage. The room comes from keeping the queries' upper half in
+// P V waits for its turn so that it fills the softmax. That keeps a tile longer, so the half that
+// is needed first has a third stage. The room comes from keeping the queries' upper half in
 // registers, which also spares shared-memory bandwidth; it arrives through the ring like a tile.
 #pragma once
 
@@ -119,7 +119,7 @@ struct Wide {
       for (int column = 0; column < 64; ++column) at(r, column) *= factor;
     }
 
-    FMLA_DEVICE void accumulate(AlongChannels weights, AlongTokens values) {
+    FMLA_DEVICE void issue(AlongChannels weights, AlongTokens values) {
       pin(o_);
       begin_products();
 #pragma unroll
@@ -131,8 +131,9 @@ struct Wide {
         }
       }
       commit_products();
-      wait_products<0>(o_);
     }
+
+    FMLA_DEVICE void wait() { wait_products<0>(o_); }
 
     // The largest magnitude of a row. Its four lanes write the same unit for its four quarters.
     FMLA_DEVICE float largest_in_warp(int r) {
