@@ -82,6 +82,26 @@ void read(py::handle source, SparseParams& p) {
   read_fields(source, p.q, p.options, p.format, p.main, p.extra, p.sharing, p.scratch);
 }
 
+void read(py::handle source, Scales& s) {
+  read_fields(source, s.data, s.page_stride, s.token_stride, s.head_stride);
+}
+
+void read(py::handle source, Pages& p) {
+  read_fields(source, p.data, p.channels, p.along_tokens, p.page_stride_bytes, p.head_stride_bytes,
+              p.token_stride_bytes, p.channel_stride_bytes, p.scales);
+}
+
+void read(py::handle source, PageTable& t) {
+  read_fields(source, t.ids, t.starts, t.lengths, t.pages, t.page_size);
+}
+
+void read(py::handle source, Positions& p) { read_fields(source, p.left, p.right, p.slopes); }
+
+void read(py::handle source, PagedAttentionParams& p) {
+  read_fields(source, p.q, p.options, p.positions, p.format, p.keys, p.values, p.table, p.ragged,
+              p.requests, p.processors, p.scratch);
+}
+
 template <class... Fields>
 void read_fields(py::handle source, Fields&... fields) {
   if (source.is_none()) {
@@ -139,4 +159,10 @@ PYBIND11_MODULE(_native, module) {
   module.def("mla_decode", launcher<MlaDecodeParams, launch_mla_decode>);
   module.def("prepare_mla_decode", prepare_mla_decode);
   module.def("sparse", launcher<SparseParams, launch_sparse>);
+  module.def("paged", launcher<PagedAttentionParams, launch_paged>);
+  module.def("paged_scratch_bytes", [](py::handle fields) {
+    PagedAttentionParams params;
+    read(fields, params);
+    return paged_scratch_bytes(params);
+  });
 }

@@ -121,14 +121,59 @@ struct SparseParams {
   std::byte* scratch;
 };
 
+// A float32 for each [page, token, head]. Null for none; strides of 0 repeat one value.
+struct Scales {
+  const float* data;
+  int64_t page_stride, token_stride, head_stride;
+};
+
+// The keys or the values of a GQA cache, as aligned runs of 16 bytes. A run holds x channels of one
+// token, or x tokens of one channel. The stride of the axis that it lies along is from run to run.
+struct Pages {
+  const std::byte* data;
+  int channels;
+  bool along_tokens;  // only values, and then x divides the page size
+  int64_t page_stride_bytes, head_stride_bytes, token_stride_bytes, channel_stride_bytes;
+  Scales scales;  // by token only in an 8-bit cache
+};
+
+// A request's pages are its row of `ids`, or with `starts` a stretch of row 0.
+struct PageTable {
+  BlockTable ids;          // with a null pointer, entry i of `columns` is page i
+  const int32_t* starts;   // [requests + 1], or null
+  const int32_t* lengths;  // [requests]; null where every page is full
+  int pages, page_size;    // of the cache
+};
+
+// What happens to a score besides ScoreOptions. Query i has position p = length - queries + i.
+struct Positions {
+  int left, right;       // keys before p - left or after p + right are hidden; -1 hides none
+  Vector<float> slopes;  // by head; key j loses slope * |p - j|
+};
+
+struct PagedAttentionParams {
+  Queries q;             // `nope` has keys.channels channels, and there is no `rope`
+  ScoreOptions options;  // one q_scale; no k_scale or max_logits
+  Positions positions;
+  Format format;
+  Pages keys, values;
+  PageTable table;
+  Ragged ragged;  // without page_starts
+  int requests;
+  int processors;      // SMs or CUs
+  std::byte* scratch;  // paged_scratch_bytes() of it, or null if no request may be split
+};
+
 // The query rows that one block takes, out of `rows` per cache head. It selects the main loop.
 constexpr int block_rows(int rows) { return rows <= 16 ? 16 : rows <= 32 ? 32 : 64; }
 
 // Room for the partial results of a call that splits requests over `parts`.
 size_t scratch_bytes(int rows, int cache_heads, int parts);
+size_t paged_scratch_bytes(const PagedAttentionParams& params);
 
 void launch_schedule(const ScheduleParams& params, Stream stream);
 void launch_mla_decode(const MlaDecodeParams& params, Stream stream);
 void launch_sparse(const SparseParams& params, Stream stream);
+void launch_paged(const PagedAttentionParams& params, Stream stream);
 
 }  // namespace fmla

@@ -11,12 +11,13 @@ from ...device import hardware
 from ...formats import Cache
 from ...params import (
     MlaDecodeParams,
+    PagedAttentionParams,
     Params,
     ScheduleParams,
     SparseDecodeParams,
     SparsePrefillParams,
 )
-from . import launch
+from . import launch, paged
 
 _TARGETS = {"sm90": "sm90a"}  # a GPU's architecture, and the build target that runs on it
 _DENSE_FORMATS = {"bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "int8", "v32"}
@@ -55,6 +56,8 @@ def _why_not_on(device: torch.device) -> str | None:
 def why_not(params: Params) -> str | None:
     if reason := _why_not_on(params.device_tensor.device):
         return reason
+    if isinstance(params, PagedAttentionParams):
+        return paged.why_not(params)
     if isinstance(params, MlaDecodeParams):
         name = params.cache.format.name
         if name in ("bf16", "fp16") and not (params.q_scale is None and params.k_scale is None):
@@ -87,6 +90,8 @@ def _why_not_cache(cache: Cache, d_v: int, formats: set[str]) -> str | None:
 
 
 def describe(params: Params) -> str:
+    if isinstance(params, PagedAttentionParams):
+        return paged.describe(params)
     if isinstance(params, ScheduleParams):
         return f"scheduler, {params.sharing.parts} parts"
     rows = params.device_tensor.shape[-2]
@@ -101,7 +106,10 @@ def describe(params: Params) -> str:
 
 
 def run(params: Params) -> None:
-    launch.Launch(_extension, params.device_tensor).start(params)
+    if isinstance(params, PagedAttentionParams):
+        paged.run(_extension, params)
+    else:
+        launch.Launch(_extension, params.device_tensor).start(params)
 
 
 def prepare(params: MlaDecodeParams) -> launch.PreparedDecode | None:

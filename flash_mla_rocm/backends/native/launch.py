@@ -23,7 +23,7 @@ from ...params import (
 
 VALUE_WIDTH = 512
 _DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float8_e4m3fn: 2}
-_FORMATS = {"bf16": 0, "fp16": 0, "fp8_e4m3": 1, "fp8_e5m2": 2, "int8": 3, "v32": 4, "v4": 5}
+FORMATS = {"bf16": 0, "fp16": 0, "fp8_e4m3": 1, "fp8_e5m2": 2, "int8": 3, "v32": 4, "v4": 5}
 
 Struct = tuple[Any, ...]
 
@@ -44,7 +44,7 @@ def most_queries(params: MlaDecodeParams) -> int:
     return params.ragged.max_queries if params.ragged else params.out.shape[1]
 
 
-def _vector(tensor: Tensor | None) -> Struct | None:
+def vector(tensor: Tensor | None) -> Struct | None:
     return None if tensor is None else (tensor.data_ptr(), int(tensor.shape[0] > 1))
 
 
@@ -61,7 +61,7 @@ def _paged_cache(cache: Cache) -> Struct:
 def _selection(selection: Selection) -> Struct:
     cache, indices, lengths = selection
     rows = (indices.data_ptr(), *indices.stride())
-    return _paged_cache(cache), rows, indices.shape[2], _vector(lengths)
+    return _paged_cache(cache), rows, indices.shape[2], vector(lengths)
 
 
 class PreparedDecode:
@@ -106,18 +106,18 @@ class PreparedDecode:
 class Launch:
     """One call. It holds the scratch, and any copies, until the kernels are in the stream."""
 
-    __slots__ = ("_extension", "_held", "_stream")
+    __slots__ = ("_extension", "_held", "stream")
 
     def __init__(self, extension: Any, device_tensor: Tensor) -> None:
         device = device_tensor.get_device()
         self._extension = extension
-        self._stream = device, torch._C._cuda_getCurrentRawStream(device)
+        self.stream = device, torch._C._cuda_getCurrentRawStream(device)
         self._held: list[Tensor] = []
 
     def start(self, params: Params) -> None:
         if isinstance(params, MlaDecodeParams):
             target, struct = self._mla_decode(params)
-            self._extension.mla_decode(struct, self._stream)
+            self._extension.mla_decode(struct, self.stream)
             if target is not params.out:
                 params.out.copy_(target)
         elif isinstance(params, SparseDecodeParams):
@@ -134,7 +134,7 @@ class Launch:
                 plan.data_ptr(),
                 num_splits.data_ptr(),
             )
-            self._extension.schedule(struct, self._stream)
+            self._extension.schedule(struct, self.stream)
 
     def prepare(self, params: MlaDecodeParams) -> PreparedDecode | None:
         """None for a call that needs copies, or does not use its plan."""
@@ -155,11 +155,11 @@ class Launch:
         if ragged:
             starts = ragged.query_starts.data_ptr(), ragged.page_starts.data_ptr(), s_q
             s_q = ragged.max_queries
-        target, results = self._results(out, lse)
+        target, results = self.results(out, lse)
         struct = (
-            (*self._types(q, out), s_q, h_kv, h_q // h_kv, scale, *self._query(q, q_pe), *results),
-            (_vector(q_scale), _vector(k_scale), cap, None, 0),
-            _FORMATS[cache.format.name],
+            (*self.types(q, out), s_q, h_kv, h_q // h_kv, scale, *self._query(q, q_pe), *results),
+            (vector(q_scale), vector(k_scale), cap, None, 0),
+            FORMATS[cache.format.name],
             _paged_cache(cache),
             (table.data_ptr(), table.shape[1], *table.stride()),
             lengths.data_ptr(),
@@ -173,41 +173,41 @@ class Launch:
     def _sparse(self, params: SparseDecodeParams, max_logits: Tensor | None) -> None:
         q, selections, sink, scale, cut, plan, split, out, lse = params
         b, s_q, h_q, _ = out.shape
-        target, results = self._results(out, lse)
+        target, results = self.results(out, lse)
         struct = (
-            (*self._types(q, out), s_q, 1, h_q, scale, *self._query(q, None), *results),
-            (None, None, 0.0, _vector(sink), 0 if max_logits is None else max_logits.data_ptr()),
-            _FORMATS[selections[0].cache.format.name],
+            (*self.types(q, out), s_q, 1, h_q, scale, *self._query(q, None), *results),
+            (None, None, 0.0, vector(sink), 0 if max_logits is None else max_logits.data_ptr()),
+            FORMATS[selections[0].cache.format.name],
             _selection(selections[0]),
             _selection(selections[1]) if len(selections) > 1 else None,
             (b * s_q, *cut, split, 0 if plan is None else plan.data_ptr()),
             self._scratch(lse, h_q, 1, cut) if split else 0,
         )
-        self._extension.sparse(struct, self._stream)
+        self._extension.sparse(struct, self.stream)
         if target is not out:
             out.copy_(target)
 
     @staticmethod
-    def _types(q: Tensor, out: Tensor) -> tuple[int, int]:
+    def types(q: Tensor, out: Tensor) -> tuple[int, int]:
         return _DTYPES[q.dtype], _DTYPES[out.dtype]
 
-    def _aligned(self, tensor: Tensor) -> tuple[Tensor, Struct]:
+    def aligned(self, tensor: Tensor) -> tuple[Tensor, Struct]:
         """A query or output whose rows the kernels can reach, 8 elements at a time; or a copy."""
         if rows := rows_of(tensor, 8):
             return tensor, rows
         self._held.append(tensor.clone(memory_format=torch.contiguous_format))
-        return self._aligned(self._held[-1])
+        return self.aligned(self._held[-1])
 
     def _query(self, q: Tensor, q_pe: Tensor | None) -> tuple[Struct, Struct | None]:
-        nope = self._aligned(q)[1]
+        nope = self.aligned(q)[1]
         if q_pe is not None:
-            return nope, self._aligned(q_pe)[1] if q_pe.shape[3] else None
+            return nope, self.aligned(q_pe)[1] if q_pe.shape[3] else None
         if q.shape[3] == VALUE_WIDTH:
             return nope, None
         return nope, (nope[0] + VALUE_WIDTH * q.element_size(), *nope[1:])
 
-    def _results(self, out: Tensor, lse: Tensor) -> tuple[Tensor, tuple[Struct, Struct]]:
-        target, rows = self._aligned(out)
+    def results(self, out: Tensor, lse: Tensor) -> tuple[Tensor, tuple[Struct, Struct]]:
+        target, rows = self.aligned(out)
         batch, head, query = lse.stride()
         return target, (rows, (lse.data_ptr(), batch, query, head))
 
