@@ -29,7 +29,7 @@ lint: environment
 	@$(BIN)/python -m build_support.dependencies lint
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
-	find csrc -type f \( -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \) -exec \
+	find csrc tests -type f \( -name '*.cu' -o -name '*.hip' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \) -exec \
 		$(BIN)/python -c 'import clang_format; clang_format.clang_format()' --dry-run --Werror {} +
 	$(BIN)/python -m mypy
 

@@ -10,6 +10,8 @@ import torch
 
 from flash_mla_rocm import use_backend
 
+from .cdna import gpu as emulated
+
 pytest.register_assert_rewrite(
     "tests.accuracy",
     "tests.cases",
@@ -20,7 +22,8 @@ pytest.register_assert_rewrite(
     "tests.sparse_cases",
 )
 
-HAS_GPU = torch.cuda.is_available()
+EMULATED = emulated.current() is not None  # under `python -m tests.cdna ARCH --suite`
+HAS_GPU = torch.cuda.is_available() and not EMULATED
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 IN_XDIST_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 
@@ -43,7 +46,7 @@ def pytest_configure():
     if IN_XDIST_WORKER:
         workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
-    if HAS_TRITON and not HAS_GPU:
+    if HAS_TRITON and not (HAS_GPU or EMULATED):
         # Before collection, since Triton reads the setting when a kernel is defined.
         from . import triton_interpreter
 
@@ -80,7 +83,7 @@ def _leave_the_gpu_clean(request):
 def _forced(name):
     if name == "triton" and not HAS_TRITON:
         pytest.skip("needs Triton")
-    if name == "native" and not has_hopper():
+    if name == "native" and not (has_hopper() or EMULATED):
         pytest.skip("needs a Hopper GPU")
     on_gpu = HAS_GPU and name != "reference"
     with use_backend(name):

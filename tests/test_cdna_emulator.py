@@ -29,7 +29,7 @@ READ_MIRRORED = "v_sub_u32_e32 v4, 0x1fc, v1\nds_read_b32 v3, v4"
 def run(*lines, lds=4 * THREADS):
     arrays = [INPUT.copy().view(np.uint8), np.zeros(4 * THREADS, np.uint8)]
     arguments = [array.ctypes.data.to_bytes(8, "little") for array in arrays]
-    Kernel(FRAME.format("\n".join(lines))).launch(1, THREADS // 64, lds, arguments, arrays)
+    Kernel(FRAME.format("\n".join(lines))).launch((1, 1, 1), THREADS // 64, lds, arguments, arrays)
     return arrays[1].view(np.uint32)
 
 

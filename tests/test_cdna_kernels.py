@@ -40,5 +40,5 @@ def test_every_kernel_on_the_emulator(arch):
         text=True,
     )
     assert process.returncode == 0, process.stdout + process.stderr[-4000:]
-    passed = re.findall(rf"^{arch} (\S+) +ok +(.*)", process.stdout, re.MULTILINE)
+    passed = re.findall(rf"^{arch} triton (\S+) +ok +\d+ s +(.*)", process.stdout, re.MULTILINE)
     assert {call: set(kernels.split()) for call, kernels in passed} == EVERYWHERE

@@ -1,41 +1,70 @@
-"""`python -m tests.cdna ARCH [CALL ...]` executes calls on the emulator, by default all of them."""
+"""Executes calls on the emulator, and prints the kernels that each reached."""
 
+import argparse
+import importlib
 import sys
+import time
 import traceback
 
 import pytest
 
+from build_support import BuildError
 from flash_mla_rocm import use_backend
 
-from .calls import CALLS
-from .driver import Launcher, install
+from . import counts, gpu, suite
 from .kernel import LDS_BYTES
 
+STAND_INS = {"native": ".runtime", "triton": ".driver"}
 
-def passes(name):
-    Launcher.launched.clear()
+
+def passes(call):
+    counts.launches.clear()
     try:
-        with use_backend("triton"):
-            CALLS[name]()
-        assert Launcher.launched, "no kernel ran on the emulator"
+        call()
+        assert counts.launches, "no kernel ran on the emulator"
     except (Exception, pytest.fail.Exception):
         traceback.print_exc()
         return False
     return True
 
 
-def main(arch=None, *names):
-    if arch not in LDS_BYTES or not CALLS.keys() >= set(names):
-        return f"{__doc__}\nARCH: {' '.join(LDS_BYTES)}\nCALL: {' '.join(CALLS)}"
-    install(arch)
+def run_calls(arch, backend, names):
+    from .calls import CALLS  # only now, since the tests that it uses look at the hardware
+
+    if unknown := [name for name in names if name not in CALLS[backend]]:
+        return f"error: {backend} has no case {unknown[0]}, but: {' '.join(CALLS[backend])}"
     status = 0
-    for name in names or CALLS:
-        passed = passes(name)
+    for name in names or CALLS[backend]:
+        start = time.process_time()
+        with use_backend(backend):
+            passed = passes(CALLS[backend][name])
         status |= not passed
-        kernels = " ".join(sorted(Launcher.launched))
-        print(f"{arch} {name:26}{'ok' if passed else 'FAILED':8}{kernels}", flush=True)
+        kernels = sorted({launch.kernel.partition("<")[0] for launch in counts.launches})
+        outcome = f"{'ok' if passed else 'FAILED':7}{time.process_time() - start:4.0f} s"
+        print(f"{arch} {backend} {name:26}{outcome}  {' '.join(kernels)}", flush=True)
     return status
 
 
+def main():
+    parser = argparse.ArgumentParser("python -m tests.cdna", description=__doc__)
+    parser.add_argument("arch", choices=LDS_BYTES)
+    parser.add_argument("cases", nargs="*", help="names in tests/cdna/calls.py (default: all)")
+    parser.add_argument("--backend", choices=STAND_INS, default="triton")
+    parser.add_argument(
+        "--suite",
+        nargs=argparse.REMAINDER,
+        help="runs ordinary tests instead, chosen by pytest's arguments (default: the faults)",
+    )
+    args = parser.parse_intermixed_args() if "--suite" not in sys.argv else parser.parse_args()
+    gpu.pretend(args.arch)
+    try:
+        importlib.import_module(STAND_INS[args.backend], __package__).install(args.arch)
+    except BuildError as error:
+        return f"error: {error}"
+    if args.suite is not None:
+        return suite.run(args.backend, args.suite)
+    return run_calls(args.arch, args.backend, args.cases)
+
+
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .banks import extra_cycles
 from .opcodes import executes, one_of
 from .wave import POISON, WORD
 
@@ -30,6 +31,11 @@ def _set_loaded(wave, operand, kind, data):
     wave.registers(operand)[:, wave.active] = data.view(np.uint32).T
 
 
+def _load(wave, addresses, size):
+    wave.counts.loaded(addresses, size)
+    return wave.memory.read(addresses, size)
+
+
 def _stored(wave, operand, kind, high):
     start = 2 if high else 0
     return wave.lane_bytes(operand)[:, start : start + _SIZES[kind]]
@@ -54,7 +60,7 @@ def _global_addresses(wave, op, address, base):
 @executes(f"global_load_{_KIND}", f"offset {_CACHING}")
 def global_load(wave, op, kind):
     addresses = _global_addresses(wave, op, *op.operands[1:])
-    _set_loaded(wave, op.operands[0], kind, wave.memory.read(addresses, _SIZES[kind]))
+    _set_loaded(wave, op.operands[0], kind, _load(wave, addresses, _SIZES[kind]))
 
 
 @executes(f"global_store_{_KIND}(_d16_hi)?", f"offset {_CACHING}")
@@ -81,7 +87,7 @@ def buffer_access(wave, op, direction, kind, high):
     if direction == "store":
         return wave.memory.write(addresses, _stored(wave, registers, kind, high)[lanes])
     data = np.zeros((64, size), np.uint8)
-    data[lanes] = wave.memory.read(addresses, size)
+    data[lanes] = _load(wave, addresses, size)
     _set_loaded(wave, registers, kind, data[wave.active])
 
 
@@ -104,9 +110,12 @@ def scratch_access(wave, op, direction):
 def _lds_addresses(wave, op, address, kind, pair):
     """One array of addresses, or two for the instructions that move a pair."""
     base = wave.word(address)[wave.active]
+    size, reading = _SIZES[kind], op.name.startswith("ds_read")
+    if cycles := extra_cycles(wave.arch, size, reading, base, wave.active):
+        wave.counts.conflicts[op.text] += 2 * cycles if pair else cycles
     if not pair:
         return [base + op.number("offset")]
-    unit = _SIZES[kind] * (64 if pair == "2st64" else 1)
+    unit = size * (64 if pair == "2st64" else 1)
     return [base + unit * op.number(name) for name in ("offset0", "offset1")]
 
 

@@ -20,8 +20,7 @@ from ..storage import PACKED
 from ..test_merge import assert_merged, make_states
 from ..test_paged_writers import check_token_scales, check_writer
 from ..test_schedule import check_plan
-from . import driver
-from .kernel import Kernel
+from . import gpu, kernel
 from .memory import Fault
 
 CPU = torch.device("cpu")
@@ -113,49 +112,59 @@ def merge():
 
 def without_barriers():
     """The emulator must object to a real kernel that has lost its barriers."""
-    broken = property(lambda launcher: Kernel(launcher.assembly.replace("s_barrier", "s_nop 0")))
-    with (
-        mock.patch.object(driver.Launcher, "kernel", broken),
-        pytest.raises(Fault, match="LDS race"),
-    ):
+    whole = kernel.Kernel.launch
+
+    def launch(self, *arguments):
+        broken = kernel.Kernel(self.assembly.replace("s_barrier", "s_nop 0"), self.name)
+        whole(broken, *arguments)
+
+    with mock.patch.object(kernel.Kernel, "launch", launch), pytest.raises(Fault, match="LDS race"):
         dense()
 
 
 def with_shorter_tensors():
     """It must also object when each tensor lacks its last byte."""
-    whole = driver.storage_of
-    with mock.patch.object(driver, "storage_of", lambda tensor: whole(tensor)[:-1]):
+    whole = gpu.bytes_of
+    with mock.patch.object(gpu, "bytes_of", lambda storage: whole(storage)[:-1]):
         with pytest.raises(Fault, match="global access out of bounds.*_load_"):
             dense()
 
 
-CALLS = {
+_BOTH = {
     "schedule": schedule,
     "dense-bf16": dense,
-    "sparse-v32": partial(sparse, "v32"),
-    "paged-decode": paged_decode,
-    "dense-e4m3fn": partial(quantized, "e4m3fn", "bf16"),
-    "prefill-bf16": partial(sparse, "bf16", call=Prefill),
-    "write-pages-bf16": partial(check_writer, CPU, "bf16", ("NHD", "NHD")),
-    "round-trip-v4": partial(round_trip, "v4"),
-    "topk-to-slots": topk_to_slots,
-    "merge": merge,
     "dense-fp16": partial(dense, dtype=torch.float16, h_q=10, s_q=2, causal=True, page_size=16),
+    "dense-4gib": past_4_gib,
+    **{f"dense-{name}": partial(quantized, name, "bf16") for name in ("e4m3fn", "e5m2", "int8")},
     "ragged-e4m3fnuz": ragged,
-    "sparse-v4": partial(sparse, "v4"),
+    **{f"sparse-{name}": partial(sparse, name) for name in ("v32", "v32_fnuz", "v4")},
+    "prefill-bf16": partial(sparse, "bf16", call=Prefill),
+    "paged-decode": paged_decode,
     "paged-prefill": paged_prefill,
     "paged-hygon": partial(paged_as, "hygon"),
     "paged-aiter": partial(paged_as, "asm", format="e4m3fnuz", scales="token"),
-    "write-pages-e4m3fnuz": partial(check_writer, CPU, "e4m3fnuz", ("x_packed", "shuffled")),
-    "dense-int8": partial(quantized, "int8", "bf16"),
-    "dense-e5m2": partial(quantized, "e5m2", "bf16"),
-    "dense-4gib": past_4_gib,
-    "sparse-v32_fnuz": partial(sparse, "v32_fnuz"),
-    "sparse-v41_fp4": partial(sparse, "v41_fp4"),
     "paged-varlen": partial(paged_as, "varlen", queries=[20, 3]),
-    "paged-variant": tree_variant,
-    "write-token-scales": partial(check_token_scales, CPU, "e4m3fn", 448, True),
-    **{f"write-{name}": partial(write, name) for name in FORMATS},
     "fault-barriers": without_barriers,
     "fault-bounds": with_shorter_tensors,
 }
+_NATIVE = {
+    "dense-wide": partial(dense, h_q=72),
+    "dense-512": partial(dense, d=512),
+    "dense-e4m3fnuz": partial(quantized, "e4m3fnuz", "bf16"),
+    "dense-fp8-query": partial(quantized, "e4m3fn", "e4m3fn"),
+    "sparse-bf16": partial(sparse, "bf16"),
+    "sparse-v4_fnuz": partial(sparse, "v4_fnuz"),
+    "prefill-v32": partial(sparse, "v32", call=Prefill),
+}
+_TRITON = {
+    "sparse-v41_fp4": partial(sparse, "v41_fp4"),
+    "paged-variant": tree_variant,
+    "write-pages-bf16": partial(check_writer, CPU, "bf16", ("NHD", "NHD")),
+    "write-pages-e4m3fnuz": partial(check_writer, CPU, "e4m3fnuz", ("x_packed", "shuffled")),
+    "write-token-scales": partial(check_token_scales, CPU, "e4m3fn", 448, True),
+    **{f"write-{name}": partial(write, name) for name in FORMATS},
+    "round-trip-v4": partial(round_trip, "v4"),
+    "topk-to-slots": topk_to_slots,
+    "merge": merge,
+}
+CALLS = {"native": _BOTH | _NATIVE, "triton": _BOTH | _TRITON}

@@ -1,21 +1,18 @@
 """Makes Triton compile for an AMD target, and launch on the emulator with CPU tensors."""
 
 import struct
-import sys
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 
-import torch
 import triton
 
-from flash_mla_rocm import device
 from flash_mla_rocm.backends import triton as backend
 
 from ..triton_compiler import AbsentGpu
+from . import gpu
 from .kernel import LDS_BYTES, Kernel
 
-PROCESSORS = 4  # few, so that a program of a small case still takes several steps
 _CODES = {"i1": "?", "u1": "?", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 
 
@@ -33,33 +30,23 @@ def _packed(kind, value):
     return struct.pack(_CODES[kind], value)
 
 
-def storage_of(tensor):
-    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
-
-
 class Launcher:
-    launched = set()  # the names of kernels
-
     def __init__(self, source, metadata):
         self.kinds, self.metadata = tuple(source.signature.values()), metadata
 
-    @property
-    def assembly(self):
-        cache = triton.runtime.cache.get_cache_manager(self.metadata.hash)
-        return Path(cache.get_file(f"{self.metadata.name}.amdgcn")).read_text()
-
     @cached_property
     def kernel(self):
-        return Kernel(self.assembly)
+        cache, name = triton.runtime.cache.get_cache_manager(self.metadata.hash), self.metadata.name
+        return Kernel(Path(cache.get_file(f"{name}.amdgcn")).read_text(), name)
 
     def __call__(self, x, y, z, stream, function, packed, described, enter, leave, *values):
-        assert (y, z) == (1, 1)
         leaves = list(_leaves(self.kinds, values))
         # Triton adds two pointers to scratch memory, which these kernels do not use.
         arguments = [_packed(*leaf) for leaf in leaves] + [bytes(8)] * 2
-        arrays = [storage_of(value) for kind, value in leaves if kind.startswith("*")]
-        self.launched.add(self.metadata.name)
-        self.kernel.launch(x, self.metadata.num_warps, self.metadata.shared, arguments, arrays)
+        tensors = [value for kind, value in leaves if kind.startswith("*")]
+        arrays = [gpu.bytes_of(tensor.untyped_storage()) for tensor in tensors]
+        waves, lds_bytes = self.metadata.num_warps, self.metadata.shared
+        self.kernel.launch((x, y, z), waves, lds_bytes, arguments, arrays)
 
 
 class EmulatedGpu(AbsentGpu):
@@ -81,9 +68,5 @@ def install(arch):
     """For the rest of the process, since Triton's lowering keeps state from its first target."""
     assert not triton.knobs.runtime.interpret, "TRITON_INTERPRET must not be set"
     triton.runtime.driver.set_active(EmulatedGpu(arch))
-    gpu, real = device.Hardware(f"emulated {arch}", arch, PROCESSORS), device.hardware
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("flash_mla_rocm", "tests")) and vars(module).get("hardware") is real:
-            module.hardware = lambda _: gpu
     # The backend takes CPU tensors only under the interpreter, so it alone is told that.
     backend.os = SimpleNamespace(environ={"TRITON_INTERPRET": "1"})

@@ -8,6 +8,7 @@ from .opcodes import executes
 from .wave import LANES
 
 DPP = "quad_perm row_shl row_shr row_ror row_bcast row_mask bank_mask bound_ctrl"
+_LEAST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126}
 _ROW, _COLUMN = divmod(LANES, 16)
 
 
@@ -74,7 +75,10 @@ def _factor(wave, operand, n, kind):
     """`[n, k]`. Lane `l` holds run `l // n` of row `l % n`."""
     halves = wave.lane_bytes(operand).view(np.uint16)
     numbers = halves.view(np.float16) if kind == "f16" else (halves.astype("u4") << 16).view("f4")
-    return np.hstack(numbers.astype(np.float32).reshape(64 // n, n, -1))
+    numbers = numbers.astype(np.float32)
+    if wave.arch == "gfx90a":  # its matrix cores take subnormal numbers for zero
+        numbers[np.abs(numbers) < _LEAST_NORMAL[kind]] = 0
+    return numbers.reshape(64 // n, n, -1).swapaxes(0, 1).reshape(n, -1)
 
 
 @executes("v_mfma_f32_(16x16x16|16x16x32|32x32x8|32x32x16)_?(f16|bf16)(?:_1k)?")
@@ -82,6 +86,7 @@ def matrix_product(wave, op, shape, kind):
     """A lane holds one column of the result, in runs of four rows. EXEC is ignored."""
     result, a, b, addend = op.operands
     n = int(shape[:2])
+    wave.counts.products += n // 16
     product = _factor(wave, a, n, kind) @ _factor(wave, b, n, kind).T
     by_register = product.reshape(-1, 64 // n, 4, n).swapaxes(1, 2).reshape(-1, 64)
     before = wave.registers(addend) if addend.kind == "v" else wave.word(addend)

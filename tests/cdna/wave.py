@@ -11,8 +11,9 @@ EXEC_MASK = Operand("s", EXEC, 2)
 
 
 class Wave:
-    def __init__(self, number, labels, memory, lds):
-        self.number, self.labels, self.memory, self.lds = number, labels, memory, lds
+    def __init__(self, number, program, memory, lds, counts):
+        self.number, self.arch, self.labels = number, program.arch, program.labels
+        self.memory, self.lds, self.counts = memory, lds, counts
         self.vectors = np.full((512, 64), POISON, np.uint32)
         self.scalars = [POISON] * 128
         self.spilled = {}  # a register's worth for each offset in scratch
