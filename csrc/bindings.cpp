@@ -139,7 +139,7 @@ py::cpp_function prepare_mla_decode(py::handle params_fields) {
     if (!prepared.q.rope.data) {
       p.q.rope.data = nullptr;
     } else if (!p.q.rope.data) {  // a query in one part
-      const int channel_bytes = p.q.dtype == Dtype::kE4m3 ? 1 : 2;
+      const int channel_bytes = p.q.dtype >= Dtype::kE4m3 ? 1 : 2;
       p.q.rope.data = static_cast<const std::byte*>(p.q.nope.data) + kValueWidth * channel_bytes;
     }
     py::gil_scoped_release unlocked;

@@ -15,10 +15,11 @@ struct Stream {
   void* handle;
 };
 
-enum class Dtype { kBfloat16, kFloat16, kE4m3 };
+enum class Dtype { kBfloat16, kFloat16, kE4m3, kE4m3Fnuz };
 
-// How a token is stored (docs/formats.md). kPlain is the queries' own 16-bit type.
-enum class Format { kPlain, kE4m3, kE5m2, kInt8, kV32, kV4 };
+// How a token is stored (docs/formats.md). kPlain is the queries' own 16-bit type. Only CDNA
+// has kernels for the fnuz forms.
+enum class Format { kPlain, kE4m3, kE5m2, kInt8, kV32, kV4, kE4m3Fnuz, kV32Fnuz, kV4Fnuz };
 
 // How a batch is cut into parts of equal cost.
 struct Sharing {

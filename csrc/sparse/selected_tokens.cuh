@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <climits>
 
-#include "common/loop/block.cuh"
+#include "common/source.cuh"
 
 namespace fmla {
 

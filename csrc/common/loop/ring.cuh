@@ -1,9 +1,9 @@
 // The ring of tiles in shared memory through which the warpgroups of a block pass their work.
 #pragma once
 
-#include "common/rows.cuh"
 #include "common/sm90/shared.cuh"
 #include "common/sm90/wgmma.cuh"
+#include "common/source.cuh"
 
 namespace fmla {
 
@@ -87,11 +87,6 @@ struct SlabStages {
 constexpr int step_offset(int step) {
   return step / kChunkSteps * kAtomBytes + step % kChunkSteps * kStepBytes;
 }
-
-struct alignas(16) Destination {
-  Request request;
-  int slot;  // of the partial result, or Partials::kWhole
-};
 
 // What the loader says about a tile. The other warpgroups know nothing else of the cache.
 struct alignas(16) TileNote {
