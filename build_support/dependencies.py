@@ -95,6 +95,7 @@ def install(extras: Sequence[str]) -> None:
     wanted = requirements(project, extras, keep=[m for m in ("torch", "triton") if _has(m)])
     if targets.archs:
         wanted += [line for line in pyproject["build-system"]["requires"] if "pybind11" in line]
+    if "sm90a" in targets.archs:
         _provide_nvcc(targets.named)
     print(f"Making sure of {', '.join(dict.fromkeys(map(_name, wanted)))}", flush=True)
     _pip_install(*wanted)

@@ -62,7 +62,8 @@ class ExtensionBuild:
 
     def _kernel_units(self) -> list[Unit]:
         flags = (*self.toolchain.device_flags, "-Icsrc")
-        sources = sorted(path.relative_to(self.root) for path in self.root.glob("csrc/**/*.cu"))
+        found = (self.root.glob(f"csrc/{pattern}") for pattern in self.toolchain.sources)
+        sources = sorted(path.relative_to(self.root) for paths in found for path in paths)
         return [Unit(source, self.folder / source.with_suffix(".o"), flags) for source in sources]
 
     def _bindings_unit(self) -> Unit:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from . import ROOT, BuildError, gpus
 from .extension import FILE_NAME, ExtensionBuild
-from .targets import Targets, select
+from .targets import CDNA, Targets, select
 from .toolchain import toolchain_for
 
 
@@ -23,7 +23,7 @@ def build(targets: Targets, destination: Path, root: Path = ROOT) -> None:
     print(f"Native code for {archs} ({targets.source})", flush=True)
     try:
         toolchain = toolchain_for(targets.archs)
-        driver = None if targets.named else gpus.cuda_driver_major()
+        driver = None if targets.named or targets.archs[0] in CDNA else gpus.cuda_driver_major()
         if driver is not None and driver < toolchain.release[0]:
             raise BuildError(
                 f"{toolchain.compiler} is from CUDA {toolchain.release[0]}, but the driver only "

@@ -51,6 +51,7 @@ def test_a_missing_torch_or_triton_is_installed(installs):
 def test_nvcc_is_installed_only_where_it_is_needed_and_missing(installs):
     assert "nvidia-cuda-nvcc" in installs(["torch"], archs=("sm90a",))
     assert "nvidia-cuda-nvcc" not in installs(["torch"], archs=("sm90a",), nvcc="nvcc")
+    assert "nvidia-cuda-nvcc" not in installs(["torch"], archs=("gfx942",))
 
 
 def test_a_torch_that_is_too_old_is_reported_and_kept(installs, monkeypatch):
