@@ -28,7 +28,8 @@ def _set_loaded(wave, operand, kind, data):
     """`data` has the bytes of the active lanes."""
     if data.shape[1] < 4:
         data = data.view(f"{'i' if kind in _SIGNED else 'u'}{data.shape[1]}").astype(np.int32)
-    wave.registers(operand)[:, wave.active] = data.view(np.uint32).T
+    lanes = slice(None) if wave.all_active else wave.active
+    wave.registers(operand)[:, lanes] = data.view(np.uint32).T
 
 
 def _load(wave, addresses, size):
@@ -122,7 +123,7 @@ def _lds_addresses(wave, op, address, kind, pair):
 @executes(f"ds_read(2|2st64)?_{_KIND}", "offset offset0 offset1")
 def lds_read(wave, op, pair, kind):
     places = _lds_addresses(wave, op, op.operands[1], kind, pair)
-    data = np.hstack([wave.lds.read(wave.number, each, _SIZES[kind]) for each in places])
+    data = np.concatenate([wave.lds.read(wave.number, each, _SIZES[kind]) for each in places], 1)
     _set_loaded(wave, op.operands[0], kind, data)
 
 

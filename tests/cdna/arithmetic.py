@@ -1,10 +1,13 @@
 """What the instructions that work on each lane alone compute, from arrays of their source type."""
 
 import operator
+from functools import lru_cache
 
 import numpy as np
 
 from .wave import LANES
+
+_ZERO_AND_255 = np.full(64, 0xFF00, np.uint32)
 
 
 def fma(a, b, c):
@@ -45,13 +48,20 @@ def _bit_field(value, offset, width):
     return value >> (offset & 31) << unused >> unused
 
 
+@lru_cache(maxsize=256)
+def _byte_places(selectors):
+    """Where each byte of the result lies in four rows of words, and whether any is a sign."""
+    picks = np.minimum(np.frombuffer(selectors, np.uint8), 13).astype(np.intp)
+    return picks // 4 * 256 + LANES.repeat(4) * 4 + picks % 4, (picks // 4 == 2).any()
+
+
 def _permuted_bytes(high, low, selectors):
     """Selectors 0-7 take a byte, 8-11 the sign of an odd byte, 12 gives 0 and the rest 255."""
-    octets = np.stack([low, high], 1).view(np.uint8)
-    constants = np.tile(np.uint8([0, 255]), (64, 1))
-    choices = np.hstack([octets, (octets[:, 1::2] >> 7) * 255, constants])
-    picks = np.minimum(selectors.copy().view(np.uint8).reshape(64, 4), 13)
-    return choices[LANES[:, None], picks].view(np.uint32)[:, 0]
+    places, signed = _byte_places(selectors.tobytes())
+    signs = low
+    if signed:
+        signs = (np.stack([low, high], 1).view(np.int8)[:, 1::2] >> 7).view(np.uint32)[:, 0]
+    return np.concatenate([low, high, signs, _ZERO_AND_255]).view(np.uint8)[places].view(np.uint32)
 
 
 def _shift_count(count):

@@ -1,10 +1,9 @@
 """Reads the assembly text of one kernel."""
 
 import re
+import struct
 from functools import cache
 from typing import NamedTuple
-
-import numpy as np
 
 VCC, EXEC = 106, 126  # as scalar registers
 _ALIASES = {
@@ -33,7 +32,7 @@ class Operand(NamedTuple):
         """Of a number. `1.0` stands for other bits in a 16-bit instruction."""
         if isinstance(self.value, int):
             return self.value
-        return int(np.float16(self.value).view("u2") if half else np.float32(self.value).view("u4"))
+        return int.from_bytes(struct.pack("<e" if half else "<f", self.value), "little")
 
 
 class Instruction(NamedTuple):
@@ -41,6 +40,7 @@ class Instruction(NamedTuple):
     operands: tuple[Operand, ...]
     modifiers: dict[str, str]
     text: str
+    plain: bool  # neither it nor an operand has a modifier
 
     def number(self, modifier):
         return int(self.modifiers.get(modifier, "0"), 0)
@@ -76,15 +76,14 @@ def _operand(text):
     return Operand("number", float(text) if "." in text else int(text, 0))
 
 
+@cache
 def _instruction(text):
     name, _, rest = text.partition(" ")
     operands, tail = re.fullmatch(r"((?:\S+, )*\S*)(.*)", rest).groups()
-    return Instruction(
-        re.sub(r"_(e32|e64|sdwa|dpp)$", "", name),
-        tuple(_operand(each) for each in operands.split(", ") if each),
-        {key or flag: value for key, value, flag in _MODIFIER.findall(tail)},
-        text,
-    )
+    operands = tuple(_operand(each) for each in operands.split(", ") if each)
+    modifiers = {key or flag: value for key, value, flag in _MODIFIER.findall(tail)}
+    plain = not modifiers and not any(each.negated or each.absolute for each in operands)
+    return Instruction(re.sub(r"_(e32|e64|sdwa|dpp)$", "", name), operands, modifiers, text, plain)
 
 
 def parse(text):

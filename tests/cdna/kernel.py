@@ -82,9 +82,10 @@ class Kernel:
     def _advance(self, wave, group):
         """To the next barrier, or the end."""
         wave.waiting = False
+        instructions, handlers = self.program.instructions, self.handlers
         while not wave.waiting:
-            instruction = self.program.instructions[wave.pc]
-            function, groups = self.handlers[wave.pc]
+            instruction = instructions[wave.pc]
+            function, groups = handlers[wave.pc]
             wave.pc += 1
             try:
                 function(wave, instruction, *groups)

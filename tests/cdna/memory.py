@@ -1,5 +1,7 @@
 """Global memory and LDS, which raise on the accesses that hardware would let pass."""
 
+from functools import lru_cache
+
 import numpy as np
 
 
@@ -37,6 +39,12 @@ class GlobalMemory:
             array[indices] = data[inside]
 
 
+@lru_cache(maxsize=4096)
+def _byte_indices(addresses, size):
+    indices = np.frombuffer(addresses, np.uint32)[:, None] + np.arange(size)
+    return indices, indices.max(initial=-1) + 1
+
+
 class Lds:
     """A workgroup's shared memory. Each byte knows the waves that used it since the barrier.
 
@@ -45,27 +53,28 @@ class Lds:
 
     def __init__(self, size):
         self.bytes = np.full(size, 0xFF, np.uint8)  # NaN in every float type
-        self.readers, self.writers = np.zeros((2, size), np.int32)  # a bit for each wave
+        self.readers, self.writers = np.zeros((2, size), np.uint16)  # a bit for each wave
 
     def barrier(self):
         self.readers[:] = self.writers[:] = 0
 
     def _indices(self, addresses, size):
-        if len(addresses) and int(addresses.max()) + size > len(self.bytes):
+        indices, end = _byte_indices(addresses.tobytes(), size)
+        if end > len(self.bytes):
             raise Fault(f"LDS access out of bounds: {size} bytes at {addresses.max()}")
-        return addresses[:, None] + np.arange(size)
+        return indices
 
     def read(self, wave, addresses, size):
         indices = self._indices(addresses, size)
         writers = self.writers[indices]
-        if ((writers != 0) & (writers & 1 << wave == 0)).any():
+        if np.count_nonzero(writers) > np.count_nonzero(writers & 1 << wave):
             raise Fault("LDS race: no barrier between another wave's write and this read")
         self.readers[indices] |= 1 << wave
         return self.bytes[indices]
 
     def write(self, wave, addresses, data):
         indices = self._indices(addresses, data.shape[1])
-        others = (self.readers[indices] | self.writers[indices]) & ~(1 << wave)
+        others = (self.readers[indices] | self.writers[indices]) & ~np.uint16(1 << wave)
         if ((others != 0) & (self.bytes[indices] != data)).any():
             raise Fault("LDS race: no barrier between another wave's access and this write")
         self.writers[indices] |= 1 << wave

@@ -34,6 +34,8 @@ def _typed(bits, operand, dtype):
 
 def _sources(wave, op, operands, kind):
     dtype, values = _TYPES[kind], []
+    if op.plain and dtype.itemsize == 4:
+        return [wave.word(operand).view(dtype) for operand in operands]
     for index, operand in enumerate(operands):
         bits = wave.long(operand) if dtype.itemsize == 8 else wave.word(operand, 0, kind == "f16")
         if op.modifiers and (part := op.modifiers.get(f"src{index}_sel")):
@@ -87,16 +89,15 @@ def packed(wave, op, name):
         values = []
         for operand, half, negated in zip(op.operands[1:], halves, signs, strict=False):
             if dtype.itemsize == 4:
-                bits = wave.word(operand, half)
+                value = wave.word(operand, half).view(dtype)
             else:
-                bits = wave.word(operand, 0, dtype.kind == "f") >> 16 * half
-            values.append(_typed(bits, operand._replace(negated=negated), dtype))
+                value = wave.word(operand, 0, dtype.kind == "f").view(dtype)[half::2]
+            values.append(-value if negated else value)
         results.append(values)
     if name == "mov_b32":  # takes one word from each source
         results = [[source] for source in results[0]]
-    low, high = (OPERATIONS[name](*values) for values in results)
-    both = np.stack([low, high]) if dtype.itemsize == 4 else np.stack([low, high], 1).ravel()
-    wave.set_words(op.operands[0], both)
+    both = np.array([OPERATIONS[name](*values) for values in results])
+    wave.set_words(op.operands[0], both if dtype.itemsize == 4 else both.T.ravel())
 
 
 @executes("v_fma_mix(lo_f16|hi_f16|_f32)", "op_sel op_sel_hi")
