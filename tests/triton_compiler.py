@@ -24,7 +24,7 @@ class AbsentGpu:
         if arch.startswith("sm"):
             self.target = GPUTarget("cuda", int(arch[2:]), 32)
         else:
-            self.target = GPUTarget("hip", arch, 64)
+            self.target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
 
     def get_current_target(self):
         return self.target
