@@ -4,6 +4,9 @@
 // one piece's worth whether the batch has one long request or hundreds. A block takes a run of
 // columns; the more pieces there are, the more of its threads go to pieces. At least 8 threads
 // stay side by side: loads of less than a 128-byte line took twice as long.
+#include <type_traits>
+
+#include "common/items.cuh"
 #include "common/softmax.cuh"
 
 namespace fmla {
@@ -13,20 +16,11 @@ constexpr int kThreads = 256, kMostWays = kThreads / 8;
 constexpr int kRowsPerBlock = 16;  // the grid has a block for so many rows of the main loop's
 constexpr int kRowVectors = kValueWidth / 8;
 
-// Eight channels of a piece, for an output of this type.
-template <class Element>
-struct Stored;
-
-template <>
-struct Stored<Bfloat16> {
+// Eight channels of a piece, as float16 numbers times a unit.
+struct Halves {
   static constexpr int kInFlight = 8, kInFlightOfTwo = 4;
   uint4 pairs;
   float unit;
-
-  static FMLA_DEVICE Stored load(const Partials& p, int row, int vector) {
-    return {reinterpret_cast<const uint4*>(p.out)[row * kRowVectors + vector],
-            p.units[row * Partials::kRowUnits + Partials::unit_of(8 * vector)]};
-  }
 
   FMLA_DEVICE void add_to(float (&sums)[8], float weight) const {
     const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
@@ -38,18 +32,77 @@ struct Stored<Bfloat16> {
   }
 };
 
-template <>
-struct alignas(16) Stored<Float16> {
+struct alignas(16) Floats {
   static constexpr int kInFlight = 4, kInFlightOfTwo = 2;
   float values[8];
-
-  static FMLA_DEVICE Stored load(const Partials& p, int row, int vector) {
-    return reinterpret_cast<const Stored*>(p.out)[row * kRowVectors + vector];
-  }
 
   FMLA_DEVICE void add_to(float (&sums)[8], float weight) const {
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] += weight * values[i];
+  }
+};
+
+// The pieces of a request of latent attention, as one block of the combine sees them.
+template <class Element>
+struct LatentPieces {
+  using Stored = std::conditional_t<std::is_same_v<Element, Bfloat16>, Halves, Floats>;
+  const Results& r;
+  SplitRecord record;
+  Place place;
+
+  explicit FMLA_DEVICE LatentPieces(const Results& results)
+      : r(results), record(r.partials.records[blockIdx.x]), place(r.grid.place(blockIdx.x)) {}
+
+  FMLA_DEVICE int part() const { return place.part; }
+  FMLA_DEVICE int rows() const { return r.grid.rows_per_block; }
+  FMLA_DEVICE int row_vectors() const { return kRowVectors; }
+  FMLA_DEVICE int row_of(uint32_t vector) const { return vector / kRowVectors; }
+  FMLA_DEVICE Row row(int index) const { return r.grid.row(place, record.request, index); }
+  FMLA_DEVICE const Vector<float>& sink() const { return r.options.sink; }
+
+  FMLA_DEVICE int first_row(int piece) const {
+    const int parts_on = record.first_part + piece - place.part;
+    return Partials::slot(blockIdx.x + parts_on * r.grid.blocks_per_part.value, piece == 0) *
+           rows();
+  }
+
+  FMLA_DEVICE float lse(int row) const { return r.partials.lse[row]; }
+
+  FMLA_DEVICE Stored load(int row, int vector) const {
+    const Partials& p = r.partials;
+    if constexpr (std::is_same_v<Stored, Halves>) {
+      return {reinterpret_cast<const uint4*>(p.out)[row * kRowVectors + vector],
+              p.units[row * Partials::kRowUnits + Partials::unit_of(8 * vector)]};
+    } else {
+      return reinterpret_cast<const Floats*>(p.out)[row * kRowVectors + vector];
+    }
+  }
+};
+
+// Likewise those of an item of paged attention, whose values have any width.
+struct ItemPieces {
+  using Stored = Floats;
+  const ItemResults& r;
+  ItemRecord record;
+
+  explicit FMLA_DEVICE ItemPieces(const ItemResults& results)
+      : r(results), record(r.records[blockIdx.x]) {}
+
+  FMLA_DEVICE int part() const { return blockIdx.x; }
+  FMLA_DEVICE int rows() const { return record.item.indices(); }
+  FMLA_DEVICE int row_vectors() const { return r.row_vectors.value; }
+  FMLA_DEVICE int row_of(uint32_t vector) const { return r.row_vectors.quotient(vector); }
+  FMLA_DEVICE Row row(int index) const { return record.item.row(r.group, index); }
+  FMLA_DEVICE const Vector<float>& sink() const { return r.sink; }
+
+  FMLA_DEVICE int first_row(int piece) const {
+    return Partials::slot(record.first_part + piece, piece == 0) * r.slot_rows;
+  }
+
+  FMLA_DEVICE float lse(int row) const { return r.piece_lse[row]; }
+
+  FMLA_DEVICE Stored load(int row, int vector) const {
+    return reinterpret_cast<const Floats*>(r.pieces)[row * row_vectors() + vector];
   }
 };
 
@@ -81,11 +134,10 @@ FMLA_DEVICE void fold_ways(int columns, RunningSoftmax& softmax, float (&sums)[8
 }
 
 // Each thread has kPieces x kVectors loads in flight. With several vectors, that is all the pieces.
-template <class Element, int kPieces, int kVectors>
-FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
-  const Place place = r.grid.place(blockIdx.x);
-  const int rows = r.grid.rows_per_block, part_blocks = r.grid.blocks_per_part.value;
-  const int first_block = blockIdx.x - (place.part - record.first_part) * part_blocks;
+template <class Element, int kPieces, int kVectors, class Pieces>
+FMLA_DEVICE void merge(const Pieces& from) {
+  using Stored = typename Pieces::Stored;
+  const auto& record = from.record;
 
   // Threads are [way, column], and a way takes every so many pieces.
   int way_bits = 0;
@@ -94,30 +146,28 @@ FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
   const int way = (threadIdx.x << way_bits) / kThreads;
 
   const int helpers = record.splits - 1;
-  constexpr int kRowColumns = kRowVectors / kVectors;
-  for (int run = blockIdx.y * helpers + place.part - record.first_part - 1;
-       run * columns < rows * kRowColumns; run += gridDim.y * helpers) {
+  const int row_columns = from.row_vectors() / kVectors;
+  for (int run = blockIdx.y * helpers + from.part() - record.first_part - 1;
+       run * columns < from.rows() * row_columns; run += gridDim.y * helpers) {
     const uint32_t item = run * columns + (threadIdx.x & (columns - 1));
-    const int block_row = item / kRowColumns, column = item % kRowColumns;
-    const Row row = r.grid.row(place, record.request, block_row);
+    const int block_row = from.row_of(item * kVectors), column = item - block_row * row_columns;
+    const Row row = from.row(block_row);
     const int pieces = row.live ? record.splits : 0;
-    const float sink = row.live ? element_or(r.options.sink, row.head, -kInfinity) : 0;
+    const float sink = row.live ? element_or(from.sink(), row.head, -kInfinity) : 0;
     RunningSoftmax softmax;
     float sums[kVectors][8] = {};
     for (int batch = 0; batch < pieces; batch += ways * kPieces) {
       float lse[kPieces], highest = -kInfinity;
-      Stored<Element> values[kPieces][kVectors];
+      Stored values[kPieces][kVectors];
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         const int piece = batch + i * ways + way;
         const bool exists = piece < pieces;
-        const int at =
-            Partials::slot(first_block + piece * part_blocks, piece == 0) * rows + block_row;
-        lse[i] = exists ? r.partials.lse[at] : -kInfinity;
+        const int at = from.first_row(piece) + block_row;
+        lse[i] = exists ? from.lse(at) : -kInfinity;
 #pragma unroll
         for (int v = 0; v < kVectors; ++v) {
-          values[i][v] = exists ? Stored<Element>::load(r.partials, at, column + v * kRowColumns)
-                                : Stored<Element>{};
+          values[i][v] = exists ? from.load(at, column + v * row_columns) : Stored{};
         }
       }
 #pragma unroll
@@ -134,23 +184,23 @@ FMLA_DEVICE void merge(const Results& r, const SplitRecord& record) {
     if constexpr (kVectors == 1) fold_ways(columns, softmax, sums[0]);
 
     if (way > 0 || !row.live) continue;
-    if (column == 0) softmax.store_statistics(r.q, row);
+    if (column == 0) softmax.store_statistics(from.r.q, row);
     for_each(sums, [&](float& sum) { sum *= softmax.normaliser(sink); });
-    uint4* const out = reinterpret_cast<uint4*>(row.in(r.q.out)) + column;
+    uint4* const out = reinterpret_cast<uint4*>(row.in(from.r.q.out)) + column;
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) out[v * kRowColumns] = pack_8<Element>(sums[v]);
+    for (int v = 0; v < kVectors; ++v) out[v * row_columns] = pack_8<Element>(sums[v]);
   }
 }
 
-template <class Element>
-__global__ void __launch_bounds__(kThreads, 2) combine_kernel(const Results r) {
+template <class Element, class Pieces, class Arguments>
+__global__ void __launch_bounds__(kThreads, 2) combine_kernel(const Arguments results) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const SplitRecord record = r.partials.records[blockIdx.x];
-  if (record.splits > 2) {
-    merge<Element, Stored<Element>::kInFlight, 1>(r, record);
-  } else if (record.splits == 2) {
-    merge<Element, 2, Stored<Element>::kInFlightOfTwo>(r, record);
+  const Pieces from(results);
+  if (from.record.splits > 2) {
+    merge<Element, Pieces::Stored::kInFlight, 1>(from);
+  } else if (from.record.splits == 2) {
+    merge<Element, 2, Pieces::Stored::kInFlightOfTwo>(from);
   }
 }
 
@@ -165,9 +215,20 @@ void launch_combine(const Results& results, int blocks, Stream stream) {
   const LaunchShape shape{.grid = dim3(blocks, results.grid.rows_per_block / kRowsPerBlock),
                           .threads = kThreads};
   if (results.q.out_dtype == Dtype::kBfloat16) {
-    launch<combine_kernel<Bfloat16>>(shape, results, stream);
+    launch<combine_kernel<Bfloat16, LatentPieces<Bfloat16>, Results>>(shape, results, stream);
   } else {
-    launch<combine_kernel<Float16>>(shape, results, stream);
+    launch<combine_kernel<Float16, LatentPieces<Float16>, Results>>(shape, results, stream);
+  }
+}
+
+void launch_combine(const ItemResults& results, Stream stream) {
+  const int vectors = results.slot_rows * results.row_vectors.value;
+  const int runs = (vectors - 1) / (kThreads * Floats::kInFlightOfTwo) + 1;
+  const LaunchShape shape{.grid = dim3(results.parts, runs), .threads = kThreads};
+  if (results.q.out_dtype == Dtype::kBfloat16) {
+    launch<combine_kernel<Bfloat16, ItemPieces, ItemResults>>(shape, results, stream);
+  } else {
+    launch<combine_kernel<Float16, ItemPieces, ItemResults>>(shape, results, stream);
   }
 }
 

@@ -35,8 +35,9 @@ class Runs(NamedTuple):
     channel_stride: int
 
 
-def _steps(packs: int, pack: int, pack_stride: int, stride: int, x: int) -> tuple[int, int]:
+def _steps(sizes: tuple[int, ...], strides: tuple[int, ...], x: int) -> tuple[int, int]:
     """An axis's strides from run to run and from element to element, or -1 where there is none."""
+    (packs, pack), (pack_stride, stride) = sizes, strides
     if pack == 1:
         return (x if pack_stride == 1 and packs % x == 0 else -1), pack_stride * (packs > 1)
     return (pack_stride * (packs > 1) if (pack, stride) == (x, 1) else -1), -1
@@ -47,8 +48,8 @@ def _runs(pages: Pages) -> Runs | None:
     size = data.element_size()
     x = _RUN_BYTES // size
     sizes, strides = data.shape, data.stride()
-    token_run, token = _steps(*sizes[1:3], *strides[1:3], x)
-    channel_run, channel = _steps(*sizes[4:], *strides[4:], x)
+    token_run, token = _steps(sizes[1:3], strides[1:3], x)
+    channel_run, channel = _steps(sizes[4:], strides[4:], x)
     along_tokens = channel_run < 0
     steps = (
         strides[0] * (sizes[0] > 1),

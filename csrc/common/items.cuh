@@ -1,0 +1,69 @@
+// The query rows of an item of paged attention, and where their whole and partial results go.
+#pragma once
+
+#include "common/rows.cuh"
+
+namespace fmla {
+
+// The same rows of some neighbouring cache heads of one request. Rows count as in RowGrid.
+struct Item {
+  Request request;
+  int first_head, head_bits;  // it has 2^head_bits cache heads
+  int first_row, rows;        // of each
+
+  // The item's own index for a row, in which its heads alternate.
+  FMLA_DEVICE int index(int head, int row) const { return (row << head_bits) + head; }
+  FMLA_DEVICE int indices() const { return rows << head_bits; }
+
+  FMLA_DEVICE Row row(const Divisor& group, int index) const {
+    const int row = first_row + (index >> head_bits), query = group.quotient(row);
+    const int cache_head = first_head + (index & ((1 << head_bits) - 1));
+    return {static_cast<uint32_t>(request.batch),
+            static_cast<uint32_t>(request.first_query + query),
+            static_cast<uint32_t>((cache_head - query) * group.value + row), index < indices()};
+  }
+};
+
+// What a part tells the combine about the item that it begins in the middle of.
+struct ItemRecord {
+  Item item;
+  int first_part, splits;  // 1 split: the part begins with a whole item, or is empty
+};
+
+// The query side of a launch, common to a main loop and its combine. Each part is one block, with
+// the two slots of Partials::slot. Pieces are float32, whatever the output.
+struct ItemResults {
+  Queries q;
+  Vector<float> sink;
+  Divisor group;
+  Divisor row_vectors;  // of 8 channels, in a value
+  int parts;
+  int slot_rows;                  // the most indices of an item
+  float* pieces = nullptr;        // [slot, index, channel], normalised without the sink
+  float* piece_lse = nullptr;     // [slot, index], base 2, -inf for a row with no keys
+  ItemRecord* records = nullptr;  // [part]; null if the call never splits
+
+  ItemResults(const PagedAttentionParams& p, int part_count, int most_indices)
+      : q(p.q),
+        sink(p.options.sink),
+        group(p.q.group),
+        row_vectors(p.values.channels / 8),
+        parts(part_count),
+        slot_rows(most_indices) {
+    if (!p.scratch) return;
+    pieces = reinterpret_cast<float*>(p.scratch);
+    piece_lse = pieces + all_rows() * p.values.channels;
+    records = reinterpret_cast<ItemRecord*>(piece_lse + all_rows());
+  }
+
+  size_t scratch_bytes() const {
+    return all_rows() * (8 * row_vectors.value + 1) * sizeof(float) + parts * sizeof(ItemRecord);
+  }
+
+ private:
+  size_t all_rows() const { return size_t{2} * parts * slot_rows; }
+};
+
+void launch_combine(const ItemResults& results, Stream stream);
+
+}  // namespace fmla

@@ -1,0 +1,177 @@
+// The line that paged attention shares out, with no plan. Items lie on it by request, then cache
+// head, then block of rows. An item takes a fixed cost and then the cost of each tile that its rows
+// can see, so a prefill is shared as evenly as a decode. A tile belongs to the part where it
+// starts.
+#pragma once
+
+#include "common/cost_line.cuh"
+#include "common/items.cuh"
+#include "paged/batch.cuh"
+
+namespace fmla {
+
+// How a kernel cuts up requests, and what it pays.
+struct Tiling {
+  int tile_bits;  // a tile has 2^tile_bits tokens, which the heads of its item share
+  int row_bits;   // an item has at most 2^row_bits rows of a head
+  int few_rows;   // a request with at most so many rows for each cache head ...
+  int head_bits;  // ... has 2^head_bits cache heads in an item
+  int item_cost;
+  Divisor few_cost, many_cost;  // of a tile, by its request's rows; at most 31
+  int least_share;              // at least either cost of a tile
+
+  int most_indices(int rows) const {
+    const int few = (rows < few_rows ? rows : few_rows) << head_bits;
+    const int many = rows < 1 << row_bits ? rows : 1 << row_bits;
+    return few > many ? few : many;
+  }
+};
+
+// The tiles of one item that one part takes. Tile t begins at token t << token_bits.
+struct Piece {
+  Item item;
+  Sequence sequence;
+  Span seen, seen_by_all;  // by the item's rows
+  int token_bits;
+  int begin_tile, end_tile;
+  int slot;  // of the partial result, or Partials::kWhole
+};
+
+// A part of the line, and the last start of a cache head's items that is not after its beginning.
+struct PartStart {
+  int64_t share, position;
+  int request, head;
+};
+
+struct Work {
+  Batch batch;
+  Tiling tiling;
+  ItemResults results;
+  Divisor by_parts;
+
+  Work(const PagedAttentionParams& p, const Tiling& cut, int parts)
+      : batch(p),
+        tiling(cut),
+        results(p, parts, cut.most_indices(p.q.queries * p.q.group)),
+        by_parts(parts) {}
+
+  FMLA_DEVICE bool has_few_rows(const Request& request) const {
+    return request.queries * results.group.value <= tiling.few_rows;
+  }
+
+  // The first kWarps warps call it, and may read `start` after their next barrier.
+  template <int kWarps>
+  FMLA_DEVICE void find(int part, PartStart& start, int64_t (&warp_sums)[kWarps]) const {
+    // A thread seldom has more than one request, so its last is worth remembering.
+    Cost last{};
+    const auto measure = [&](int request) { return (last = cost_of(request)).total(); };
+    const Stretch stretch = lay_out(batch.requests, measure, warp_sums);
+    const int64_t share = max(share_of(stretch.total, by_parts), int64_t{tiling.least_share});
+    const int64_t begin = part * share;
+    if (threadIdx.x == 0 && begin >= stretch.total) start = {share, begin, batch.requests, 0};
+
+    int64_t position = stretch.start;
+    for (int request = stretch.begin; request < stretch.end && position <= begin; ++request) {
+      const Cost cost = request + 1 == stretch.end ? last : cost_of(request);
+      if (begin < position + cost.total()) {
+        const int skipped = static_cast<uint64_t>(begin - position) / cost.of_heads;
+        start = {share, position + skipped * cost.of_heads, request, skipped << cost.head_bits};
+      }
+      position += cost.total();
+    }
+  }
+
+  // Calls visit(piece) for each piece of a part in turn. Where `records` is true, this thread also
+  // tells the combine about the part.
+  template <class Visit>
+  FMLA_DEVICE void walk(int part, const PartStart& start, bool records, Visit visit) const {
+    records = records && results.records;
+    if (records) results.records[part].splits = 1;
+    int64_t at = start.position - part * start.share;  // from the part's beginning
+    int head = start.head;
+    for (int request = start.request; request < batch.requests && at < start.share; ++request) {
+      const Sequence sequence = batch.sequence(request);
+      for (; head < results.q.cache_heads && at < start.share;
+           head += 1 << head_bits_of(sequence)) {
+        for (int row = 0; row < rows_of(sequence) && at < start.share;
+             row += 1 << tiling.row_bits) {
+          Piece piece = whole_item(sequence, head, row);
+          const Divisor& cost = tile_cost(sequence);
+          const int tiles = piece.end_tile - piece.begin_tile;
+          const int64_t origin = at + tiling.item_cost;
+          at = origin + tiles * cost.value;
+          const int first = tiles_before(-origin, tiles, cost);
+          const int end = tiles_before(start.share - origin, tiles, cost);
+          if (first == end || (!results.records && first > 0)) continue;
+          if (results.records && end - first < tiles) {
+            piece.end_tile = piece.begin_tile + end, piece.begin_tile += first;
+            piece.slot = Partials::slot(part, first == 0);
+          }
+          visit(piece);
+          if (records && first > 0) {
+            const uint64_t share = start.share;
+            const int earlier = (-origin - 1) / share + 1, later = (at - cost.value) / share;
+            results.records[part] = {piece.item, part - earlier, earlier + 1 + later};
+          }
+        }
+      }
+      head = 0;
+    }
+  }
+
+ private:
+  struct Cost {
+    int64_t of_heads;  // of the items of one set of cache heads
+    int head_bits, sets;
+
+    FMLA_DEVICE int64_t total() const { return of_heads * sets; }
+  };
+
+  FMLA_DEVICE int rows_of(const Sequence& s) const {
+    return s.request.queries * results.group.value;
+  }
+
+  FMLA_DEVICE int head_bits_of(const Sequence& s) const {
+    return has_few_rows(s.request) ? tiling.head_bits : 0;
+  }
+
+  FMLA_DEVICE const Divisor& tile_cost(const Sequence& s) const {
+    return has_few_rows(s.request) ? tiling.few_cost : tiling.many_cost;
+  }
+
+  // An item that sees nothing has one tile, with no token in it, so that some part writes it.
+  FMLA_DEVICE Piece whole_item(const Sequence& s, int head, int first_row) const {
+    const int rows = min(rows_of(s) - first_row, 1 << tiling.row_bits);
+    const int first = results.group.quotient(first_row);
+    const int last = results.group.quotient(first_row + rows - 1);
+    const int head_bits = head_bits_of(s), bits = tiling.tile_bits - head_bits;
+    const Span seen = batch.seen(s, first, last);
+    return {{s.request, head, head_bits, first_row, rows},
+            s,
+            seen,
+            batch.seen(s, last, first),
+            bits,
+            seen.begin >> bits,
+            (max(seen.end - 1, seen.begin) >> bits) + 1,
+            Partials::kWhole};
+  }
+
+  FMLA_DEVICE Cost cost_of(int request) const {
+    const Sequence s = batch.sequence(request);
+    Cost cost{0, head_bits_of(s), results.q.cache_heads >> head_bits_of(s)};
+    const int each_tile = tile_cost(s).value;
+    for (int row = 0; row < rows_of(s); row += 1 << tiling.row_bits) {
+      const Piece whole = whole_item(s, 0, row);
+      cost.of_heads += tiling.item_cost + (whole.end_tile - whole.begin_tile) * each_tile;
+    }
+    return cost;
+  }
+
+  // How many of an item's tiles start less than `distance` after its first.
+  static FMLA_DEVICE int tiles_before(int64_t distance, int tiles, const Divisor& cost) {
+    const int within = min(max(distance, int64_t{0}), int64_t{tiles * cost.value});
+    return cost.quotient(within + cost.value - 1);
+  }
+};
+
+}  // namespace fmla
