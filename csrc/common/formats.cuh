@@ -41,7 +41,10 @@ struct V32 : Encoded<9, 8, 4> {
 
   template <class SharedAddress>
   static FMLA_DEVICE void read_scales(SharedAddress token, float* scales) {
-    const uint4 v = load_shared(token + kScalesAt);
+    unpack_scales(load_shared(token + kScalesAt), scales);
+  }
+
+  static FMLA_DEVICE void unpack_scales(uint4 v, float* scales) {
     const uint32_t bits[] = {v.x, v.y, v.z, v.w};
 #pragma unroll
     for (int i = 0; i < kScales; ++i) scales[i] = __uint_as_float(bits[i]);
@@ -53,13 +56,21 @@ struct V4 : Encoded<8, 7, 7> {
   static constexpr int kRopeAt = 448, kScalesAt = 576, kBytes = 576, kScaleBytes = 8;
   static constexpr bool kScalesApart = true, kScalesArePowersOfTwo = true;
 
+  // From a token's data to its scales.
+  static FMLA_DEVICE int64_t scales_beyond(int offset, int page_size) {
+    return int64_t{page_size - offset} * kBytes + int64_t{offset} * kScaleBytes;
+  }
+
   static FMLA_DEVICE float scale(const std::byte* token, int index) {
     return __uint_as_float(static_cast<uint32_t>(token[kBytes + index]) << 23);
   }
 
   template <class SharedAddress>
   static FMLA_DEVICE void read_scales(SharedAddress token, float* scales) {
-    const uint4 v = load_shared(token + kScalesAt);
+    unpack_scales(load_shared(token + kScalesAt), scales);
+  }
+
+  static FMLA_DEVICE void unpack_scales(uint4 v, float* scales) {
 #pragma unroll
     for (int i = 0; i < kScales; ++i) {
       scales[i] = __uint_as_float(((i < 4 ? v.x : v.y) >> i % 4 * 8 & 0xff) << 23);

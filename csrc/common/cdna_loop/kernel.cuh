@@ -1,0 +1,214 @@
+// The attention kernel for a latent cache on CDNA: one block of four waves to a CU, for one part of
+// the plan. A Source says where a request's tokens are, and a Storage how one is stored.
+//
+// A step takes 32 tokens, since 64 do not fit 64 KiB of LDS. They are written there once, as 16-bit
+// numbers, and serve as keys and as values. Meanwhile the next two steps are on their way into
+// registers, and the page ids or slots of the third.
+#pragma once
+
+#include "common/cdna_loop/attention.cuh"
+#include "common/cdna_loop/queries.cuh"
+#include "common/record.cuh"
+
+namespace fmla {
+
+constexpr int kBlockWaves = 4, kRopeWidth = 64;
+
+template <class Storage, int kRows, class Source>
+class LatentLoop {
+  using Element = typename Storage::Element;
+  using Block = Waves<kRows, kBlockWaves * kLines / kRows>;
+  using Rows = Attention<Element, Block, kValueWidth>;
+
+ public:
+  struct Memory {
+    Tile<kValueWidth + kRopeWidth> tile;
+    typename Block::Exchange exchange;
+    alignas(uint2) Mark marks[kStepTokens];
+    int4 exponents;  // of the largest block-scaled number that each wave has had
+    ShareFinder<kBlockWaves> finder;
+    Segment segment;
+    Parked<LoopArguments<Source>> arguments;
+  };
+
+  FMLA_DEVICE LatentLoop(Memory& memory, const Place& place)
+      : args_(memory.arguments.get()), q_(args_.results.q), memory_(memory), place_(place) {}
+
+  // Attends to a request's tiles from `first_tile` on, to `end_tile` or, if that is 0, its end.
+  FMLA_DEVICE void run(int request, int first_tile, int end_tile) {
+    const Segment segment = args_.source.segment(request);
+    if (threadIdx.x == 0) memory_.segment = segment;
+    __syncthreads();
+    end_ = uniform(end_tile ? end_tile * kTileTokens : max(segment.length, 0));
+    uint32_t first = first_tile * kTileTokens;
+
+    entry_ = look_up(first);
+
+    const RowGrid& grid = args_.results.grid;
+    const Row row = grid.row(place_, segment.destination.request, Block::row());
+    const float k_scale = element_or(args_.results.options.k_scale, request, 1.f);
+    const float q_scale = element_or(args_.results.options.q_scale, request, 1.f);
+    factor_ = q_.scale * kLog2E * q_scale * k_scale * load_queries(row);
+    visible_ = segment.visible + grid.query_of(place_, Block::row()) - kLaneTokens * quarter_id();
+    idle_ = Block::kSlices == 1 && !any_lane(row.live);
+
+    // Last, or the loop's waits for anything above would also wait for these.
+    Flight<Storage> flights[kFlights];
+#pragma unroll
+    for (int i = 0; i < kFlights; ++i) request_step(flights[i], first + i * kStepTokens);
+    for (bool more = true; more;) {
+#pragma unroll
+      for (Flight<Storage>& flight : flights) {
+        step(flight, first);
+        first += kStepTokens;
+        more = first < end_;
+        if (!more) break;
+      }
+    }
+    const bool whole = first_tile == 0 && end_tile == 0;
+    rows_.finish(args_.results, row,
+                 whole ? Partials::kWhole : Partials::slot(blockIdx.x, first_tile == 0),
+                 k_scale * power_of_two(unit_), memory_.exchange);
+  }
+
+ private:
+  static constexpr int kFlights = 2;
+  static constexpr bool kBlockScaled = Flight<Storage>::kBlockScaled;
+  // A wave's products of Q K^T: those of its slice, then its turns at the two of RoPE.
+  static constexpr int kOwnProducts = Rows::kChannels / kInnerTerms;
+  static constexpr int kRopeProducts = Storage::kChunks * 64 == kValueWidth ? 0
+                                       : Block::kSlices == 1                ? 2
+                                                                            : 1;
+
+  static FMLA_DEVICE int own_token() { return threadIdx.x / kTokenLanes; }
+  static FMLA_DEVICE int rope_channel(int turn) { return (Block::slice() + turn) * kInnerTerms; }
+
+  FMLA_DEVICE bool takes_rope() const { return has_rope_ && rope_channel(0) < kRopeWidth; }
+
+  FMLA_DEVICE int look_up(uint32_t first) const {
+    const uint32_t token = first + own_token();
+    return token < end_ ? load_global<int>(args_.source.entry(memory_.segment, token)) : -1;
+  }
+
+  // Loads return in order, so the next step's entry goes ahead of this step's tokens.
+  FMLA_DEVICE void request_step(Flight<Storage>& flight, uint32_t first) {
+    const Token token =
+        args_.source.locate(memory_.segment, first + own_token(), entry_, place_.cache_head);
+    entry_ = look_up(first + kStepTokens);
+    flight.request(token, static_cast<const std::byte*>(q_.nope.data), has_rope_);
+  }
+
+  FMLA_DEVICE float load_queries(const Row& row) {
+    return queries_.load(q_.dtype, [&](int product, int bytes) {
+      if (product >= kOwnProducts && takes_rope()) {
+        return query_at(q_.rope, row, rope_channel(product - kOwnProducts), bytes);
+      }
+      return query_at(q_.nope, row, Rows::first_channel(), bytes) +
+             product % kOwnProducts * kInnerTerms * bytes;
+    });
+  }
+
+  FMLA_DEVICE void step(Flight<Storage>& flight, uint32_t first) {
+    const int previous_unit = unit_;
+    if constexpr (kBlockScaled) post_unit(flight);
+    __syncthreads();  // the tile is free
+    if constexpr (kBlockScaled) unit_ = uniform(largest_of(load_shared(memory_.exponents)));
+    flight.land(memory_.tile.token(own_token()), format_, unit_);
+    if (piece_id() == 0) memory_.marks[own_token()] = flight.mark();
+    request_step(flight, first + kFlights * kStepTokens);
+    __syncthreads();  // the tile is in
+    if (idle_) return;
+
+    float scores[kLaneTokens];
+    score(scores);
+    if (cap_ > 0) apply_cap(scores, cap_);
+    const uint2 marks = load_shared(reinterpret_cast<const uint2*>(memory_.marks)[quarter_id()]);
+    const int visible = visible_ - first;
+    if (any_lane(marks.x | marks.y || visible < kLaneTokens)) {
+      rows_.mask(scores, marks, [&](int token) { return token < visible; });
+    }
+    rows_.weigh(scores, power_of_two(previous_unit - unit_));
+    rows_.output.add(memory_.tile, Rows::first_channel(), pack_8<Element>(scores));
+  }
+
+  // The unit rises until the whole step fits float16. It never falls, so what has been summed only
+  // ever shrinks.
+  FMLA_DEVICE void post_unit(const Flight<Storage>& flight) const {
+    int unit = max(unit_exponent(flight.exponent()), unit_);
+    if (any_lane(unit > unit_)) unit = over_lanes(unit, max<int>);
+    if (lane_id() == 0) reinterpret_cast<int*>(&memory_.exponents)[warp_id()] = unit;
+  }
+
+  FMLA_DEVICE void score(float (&scores)[kLaneTokens]) const {
+    Scores sums;
+#pragma unroll
+    for (int i = 0; i < kOwnProducts; ++i) {
+      sums.add<Element>(memory_.tile, Rows::first_channel() + i * kInnerTerms, queries_.pieces[i]);
+    }
+    if (takes_rope()) {
+#pragma unroll
+      for (int turn = 0; turn < kRopeProducts; ++turn) {
+        sums.add<Element>(memory_.tile, kValueWidth + rope_channel(turn),
+                          queries_.pieces[kOwnProducts + turn]);
+      }
+    }
+    const float factor = factor_ * power_of_two(unit_);
+#pragma unroll
+    for (int t = 0; t < kLaneTokens; ++t) scores[t] = rounded_product(sums[t], factor);
+    memory_.exchange.add_slices(scores);
+  }
+
+  const LoopArguments<Source>& args_;
+  const Queries& q_;
+  Memory& memory_;
+  const Place place_;
+  const bool has_rope_ = kBlockScaled || uniform(q_.rope.data);
+  const Format format_ = uniform(args_.format);
+  const float cap_ = uniform(args_.results.options.cap * kLog2E);
+  QueryPieces<kOwnProducts + kRopeProducts, Storage::kEncoded> queries_;
+  Rows rows_;
+  float factor_;  // from this wave's sums to scores in base 2
+  int visible_;   // how many tokens this lane's row sees, counting from the lane's first
+  bool idle_;     // all the wave's rows are padding
+  uint32_t end_;
+  int entry_;
+  int unit_ = kBlockScaled ? unit_exponent(-127) : 0;  // the exponent of the tile's unit
+};
+
+template <class Storage, int kRows, class Source>
+__global__ void __launch_bounds__(kBlockWaves* kWarpSize) __attribute__((amdgpu_waves_per_eu(1, 1)))
+attention_kernel(const LoopArguments<Source> args) {
+  using Loop = LatentLoop<Storage, kRows, Source>;
+  __shared__ typename Loop::Memory memory;
+  memory.arguments.template fill<kBlockWaves * kWarpSize>();
+  const Place place = args.results.grid.place(blockIdx.x);
+  const Share share = uniform(memory.finder.find(
+      args.sharing, place.part, [&](int request) { return tiles_of(args.source.length(request)); },
+      [](Cut) {}));
+  if (threadIdx.x == 0 && args.results.partials.records) record_split(args, share);
+
+  for (int index = 0; index < share.segments(); ++index) {
+    const int request = share.begin.request + index;
+    Loop(memory, place)
+        .run(request, index ? 0 : share.begin.tile,
+             request == share.end.request ? share.end.tile : 0);
+  }
+}
+
+template <class Storage, class Source>
+void launch_attention(const LoopArguments<Source>& args, Stream stream) {
+  const LaunchShape shape{.grid = dim3(args.blocks()), .threads = kBlockWaves * kWarpSize};
+  const int rows = args.results.grid.rows_per_block;
+  (rows == 16   ? launch<attention_kernel<Storage, 16, Source>, LoopArguments<Source>>
+   : rows == 32 ? launch<attention_kernel<Storage, 32, Source>, LoopArguments<Source>>
+                : launch<attention_kernel<Storage, 64, Source>, LoopArguments<Source>>)(shape, args, stream);
+  if (args.results.partials.records) launch_combine(args.results, args.blocks(), stream);
+}
+
+template <class Source>
+void launch_plain(const LoopArguments<Source>& args, Stream stream) {
+  if (args.results.q.dtype == Dtype::kFloat16) return launch_attention<Plain<Float16, 9>>(args, stream);
+  launch_attention<Plain<Bfloat16, 9>>(args, stream);
+}
+
+}  // namespace fmla
