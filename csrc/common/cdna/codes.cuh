@@ -63,7 +63,9 @@ struct E4m3Fnuz {
 struct Int8 {
   // The float16 with the bits 0x6400 + n is 1024 + n.
   static FMLA_DEVICE uint2 widen(uint32_t codes) {
-    const auto centred = [](uint32_t x) { return bits_as<uint32_t>(bits_as<HalfPair>(x) - 1152.f16); };
+    const auto centred = [](uint32_t x) {
+      return bits_as<uint32_t>(bits_as<HalfPair>(x) - 1152.f16);
+    };
     const uint32_t biased = codes ^ 0x80808080;
     return {centred(pick_bytes<0x04010400>(biased, 0x64)),
             centred(pick_bytes<0x04030402>(biased, 0x64))};

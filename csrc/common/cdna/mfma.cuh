@@ -70,9 +70,9 @@ FMLA_DEVICE void store_shared(T& target, T value) {
   reinterpret_cast<Words&>(target) = bits_as<Words>(value);
 }
 
-// A copy in LDS of a kernel's one argument. Read directly, it would all be held in scalar registers,
-// and spill. A field that lanes index would be a load from global memory, which returns only after
-// all the tokens in flight.
+// A copy in LDS of a kernel's one argument. Read directly, it would all be held in scalar
+// registers, and spill. A field that lanes index would be a load from global memory, which returns
+// only after all the tokens in flight.
 template <class Arguments>
 class Parked {
  public:

@@ -1,4 +1,5 @@
-// A thread's share of a token on its way from the cache to LDS. Eight lanes take 128 bytes at a time.
+// A thread's share of a token on its way from the cache to LDS. Eight lanes take 128 bytes at a
+// time.
 //
 // No load is conditional, so the compiler can wait for one step's while the next step's are still
 // in flight. In place of what is absent, a thread reads `spare` and then drops it.

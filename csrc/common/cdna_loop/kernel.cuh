@@ -199,15 +199,17 @@ template <class Storage, class Source>
 void launch_attention(const LoopArguments<Source>& args, Stream stream) {
   const LaunchShape shape{.grid = dim3(args.blocks()), .threads = kBlockWaves * kWarpSize};
   const int rows = args.results.grid.rows_per_block;
-  (rows == 16   ? launch<attention_kernel<Storage, 16, Source>, LoopArguments<Source>>
-   : rows == 32 ? launch<attention_kernel<Storage, 32, Source>, LoopArguments<Source>>
-                : launch<attention_kernel<Storage, 64, Source>, LoopArguments<Source>>)(shape, args, stream);
+  (rows == 16 ? launch<attention_kernel<Storage, 16, Source>, LoopArguments<Source>>
+   : rows == 32
+       ? launch<attention_kernel<Storage, 32, Source>, LoopArguments<Source>>
+       : launch<attention_kernel<Storage, 64, Source>, LoopArguments<Source>>)(shape, args, stream);
   if (args.results.partials.records) launch_combine(args.results, args.blocks(), stream);
 }
 
 template <class Source>
 void launch_plain(const LoopArguments<Source>& args, Stream stream) {
-  if (args.results.q.dtype == Dtype::kFloat16) return launch_attention<Plain<Float16, 9>>(args, stream);
+  if (args.results.q.dtype == Dtype::kFloat16)
+    return launch_attention<Plain<Float16, 9>>(args, stream);
   launch_attention<Plain<Bfloat16, 9>>(args, stream);
 }
 

@@ -1,9 +1,11 @@
 """The native backend: the extension built from csrc/, and which calls it can take."""
 
+import ctypes
 import importlib
 import warnings
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,14 +21,40 @@ from ...params import (
 )
 from . import launch, paged
 
-_TARGETS = {"sm90": "sm90a"}  # a GPU's architecture, and the build target that runs on it
-_DENSE_FORMATS = {"bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "int8", "v32"}
-_SPARSE_FORMATS = {"bf16", "fp16", "v32", "v4"}
+
+class Target(NamedTuple):
+    """A build of the extension, and the cache formats that it has kernels for."""
+
+    name: str
+    compiler: str
+    dense: set[str]
+    sparse: set[str]
+
+
+_DENSE = {"bf16", "fp16", "fp8_e4m3", "fp8_e5m2", "int8", "v32"}
+_SPARSE = {"bf16", "fp16", "v32", "v4"}
+_CDNA_FORMATS = _DENSE | {"fp8_e4m3fnuz", "v32_fnuz"}, _SPARSE | {"v32_fnuz", "v4_fnuz"}
+_TARGETS = {  # by the architecture of the GPU
+    "sm90": Target("sm90a", "nvcc", _DENSE, _SPARSE),
+    **{arch: Target(arch, "hipcc", *_CDNA_FORMATS) for arch in ("gfx90a", "gfx942", "gfx950")},
+}
+
+
+def _share_hip_runtime() -> None:
+    """A ROCm build links no runtime. It must call the one that torch's streams belong to."""
+    mapped = (
+        line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()
+    )
+    if path := next((name for name in mapped if "/libamdhip64" in name), None):
+        ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+
 
 _extension: Any
 try:
+    if torch.version.hip:
+        _share_hip_runtime()
     _extension, _import_error = importlib.import_module("flash_mla_rocm._native"), ""
-except ImportError as error:
+except (ImportError, OSError) as error:
     _extension, _import_error = None, str(error)
 
 
@@ -40,14 +68,15 @@ def _why_not_on(device: torch.device) -> str | None:
     arch = hardware(device).arch
     if arch not in _TARGETS:
         return f"there are no native kernels for {arch}"
-    if _TARGETS[arch] in built_for():
+    target = _TARGETS[arch]
+    if target.name in built_for():
         return None
     reason = f"the native kernels for {arch} were not built"
     if _import_error:
         reason += f" ({_import_error})"
     warnings.warn(
-        f"flash_mla_rocm: {reason}. For full speed, put nvcc on PATH and run "
-        f"`FLASH_MLA_ROCM_ARCH={_TARGETS[arch]} pip install .` in the source tree.",
+        f"flash_mla_rocm: {reason}. For full speed, put {target.compiler} on PATH and run "
+        f"`FLASH_MLA_ROCM_ARCH={target.name} pip install .` in the source tree.",
         stacklevel=2,
     )
     return reason
@@ -58,11 +87,12 @@ def why_not(params: Params) -> str | None:
         return reason
     if isinstance(params, PagedAttentionParams):
         return paged.why_not(params)
+    target = _TARGETS[hardware(params.device_tensor.device).arch]
     if isinstance(params, MlaDecodeParams):
         name = params.cache.format.name
         if name in ("bf16", "fp16") and not (params.q_scale is None and params.k_scale is None):
             return "there is no native kernel for a 16-bit cache with scales"
-        return _why_not_cache(params.cache, params.out.shape[3], _DENSE_FORMATS)
+        return _why_not_cache(params.cache, params.out.shape[3], target.dense)
     if isinstance(params, SparseDecodeParams):
         caches = [selection.cache for selection in params.selections]
     elif isinstance(params, SparsePrefillParams):
@@ -73,7 +103,7 @@ def why_not(params: Params) -> str | None:
         return "the two caches have different formats"
     if caches[0].data.shape[2] != 1:
         return "sparse attention is native only over one cache head"
-    reasons = (_why_not_cache(each, params.out.shape[-1], _SPARSE_FORMATS) for each in caches)
+    reasons = (_why_not_cache(each, params.out.shape[-1], target.sparse) for each in caches)
     return next(filter(None, reasons), None)
 
 
@@ -83,7 +113,7 @@ def _why_not_cache(cache: Cache, d_v: int, formats: set[str]) -> str | None:
         return f"there is no native kernel for the {name} format in this call"
     if d_v != launch.VALUE_WIDTH or cache.channels not in (512, 576):
         return f"the widths are {cache.channels}/{d_v}, not 576/512 or 512/512"
-    alignment = 8 if name == "v4" else 16
+    alignment = 8 if name in ("v4", "v4_fnuz") else 16
     if not launch.rows_of(cache.data, alignment // cache.data.element_size()):
         return f"the cache's tokens are not contiguous and aligned to {alignment} bytes"
     return None
@@ -98,7 +128,8 @@ def describe(params: Params) -> str:
     if isinstance(params, MlaDecodeParams):
         rows = rows * launch.most_queries(params) // params.cache.data.shape[2]
     block = _extension.block_rows(rows)
-    loop = f"{'wide' if block == 64 else 'narrow'} loop of {block} rows"
+    kind = "MFMA" if built_for() != ("sm90a",) else "wide" if block == 64 else "narrow"
+    loop = f"{kind} loop of {block} rows"
     if not isinstance(params, MlaDecodeParams | SparseDecodeParams):
         return f"{loop}, no splits"
     parts = params.sharing.parts
