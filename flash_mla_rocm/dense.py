@@ -51,15 +51,25 @@ def dense_decode(
     query: tuple[object] | tuple[object, object], call: DecodeCall, encoding: Encoding
 ) -> tuple[Tensor, Tensor]:
     """`query` is `(q,)` or `(q_nope, q_pe)`."""
-    key = None
-    if not (encoding.q_scale or encoding.k_scale):
-        metadata = call.tile_scheduler_metadata
-        passed_plan = getattr(metadata, "tile_scheduler_metadata", metadata)
-        tensors = (*(*query, None)[:2], *call[:3], passed_plan, call.num_splits, call.out)
-        key = repeats.signature(tensors, encoding, call.head_dim_v, call.softmax_scale, call.causal)
-        if results := repeats.repeat(key, tensors):
-            return results
+    if encoding.q_scale or encoding.k_scale:
+        return _check_and_run(query, call, encoding)[:2]
+    cache, table, lengths, d_v, metadata, num_splits, scale, causal, out = call
+    plan = getattr(metadata, "tile_scheduler_metadata", metadata)
+    q_pe = query[1] if len(query) > 1 else None
+    tensors = query[0], q_pe, cache, table, lengths, plan, num_splits, out
+    options = encoding, d_v, scale, causal
+    if results := repeats.repeat(tensors, options):
+        return results
+    out, lse, params = _check_and_run(query, call, encoding)
+    if params:
+        repeats.remember(tensors, options, params)
+    return out, lse
 
+
+def _check_and_run(
+    query: tuple[object, ...], call: DecodeCall, encoding: Encoding
+) -> tuple[Tensor, Tensor, MlaDecodeParams | None]:
+    """Returns `out`, `lse`, and the call that ran if they are not empty."""
     d_v = checks.positive_int("head_dim_v", call.head_dim_v)
     q, q_pe, d = check_query(query, d_v, encoding.q_dtypes)
     b, s_q, h_q, _ = q.shape
@@ -84,13 +94,12 @@ def dense_decode(
     plan, split = resolve_plan(call.tile_scheduler_metadata, lambda: (lengths, 1), cut, device)
 
     lse = q.new_empty((b, h_q, s_q), dtype=torch.float32)
-    if b and s_q and h_q:
-        inputs = q, q_pe, cache, table, lengths, scale, causal
-        params = MlaDecodeParams(*inputs, cut, plan, split, out, lse, q_scale, k_scale)
-        backends.run(params)
-        if key:
-            repeats.remember(key, tensors, params)
-    return out, lse
+    if not (b and s_q and h_q):
+        return out, lse, None
+    inputs = q, q_pe, cache, table, lengths, scale, causal
+    params = MlaDecodeParams(*inputs, cut, plan, split, out, lse, q_scale, k_scale)
+    backends.run(params)
+    return out, lse, params
 
 
 def check_query(

@@ -31,6 +31,26 @@ def test_the_short_cut_is_taken(native_backend, monkeypatch):
     case.check(case.call(plan))
 
 
+def test_only_the_same_signature_takes_it(monkeypatch):
+    monkeypatch.setattr(repeats, "_prepared", {})
+    monkeypatch.setattr(repeats.backends, "prepare", lambda _: lambda *_: ("short", "cut"))
+    case = seen_case(torch.device("cpu"))
+    assert other_tensors(case).call(case.plan()) == ("short", "cut")
+    for change in (
+        {"q": case.q.mT.contiguous().mT},
+        {"q": case.q.half(), "k_cache": case.cache.half()},
+        {"k_cache": torch.cat([case.cache, case.cache])},
+        {"block_table": case.table.long()},
+        {"softmax_scale": 0.5},
+        {"out": case.nan_out()},
+    ):
+        assert isinstance(case.call(case.plan(), **change)[0], torch.Tensor)
+    with pytest.raises(ValueError, match="q requires a gradient"):
+        case.call(case.plan(), q=case.q.clone().requires_grad_())
+    with pytest.raises(TypeError, match="block_table must be a tensor"):
+        case.call(case.plan(), block_table=None)
+
+
 @each_width
 @narrow_and_wide
 def test_other_tensors(backend, h_q, d):
