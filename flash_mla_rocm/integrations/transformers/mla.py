@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...decode import flash_mla_with_kvcache
+from ...decode import flash_mla_with_kvcache, flash_mla_with_kvcache_q_nope_pe
 from ...paged import flash_attn_varlen_func
 from ...prefill import flash_mla_sparse_fwd
 from ...writers import concat_and_cache_mla
@@ -37,7 +37,7 @@ def forward(
     latent = module.kv_a_layernorm(compressed[..., :-rope])  # [b, s, rank]
     q_nope = q[..., :-rope]
     q_pe, k_pe = _rotate(module, q[..., -rope:], compressed[..., -rope:], position_embeddings)
-    pages = _store(module, step, latent, k_pe)
+    pages = store(module, step, latent, k_pe)
 
     slots = None
     if hasattr(module, "indexer"):
@@ -53,7 +53,7 @@ def forward(
     if slots is None and not step.past:
         out = _expanded(module, step, torch.cat([q_nope, q_pe], dim=3), latent, k_pe)
     else:
-        out = _absorbed(module, step, q_nope, q_pe, pages, slots)
+        out = absorbed(module, step, q_nope, q_pe, pages, slots)
     return module.o_proj(out.flatten(2)), None
 
 
@@ -70,7 +70,7 @@ def _rotate(module: Any, q: Tensor, k: Tensor, angles: Any) -> tuple[Tensor, Ten
     return q.transpose(1, 2), k[:, 0]
 
 
-def _store(module: Any, step: Step, latent: Tensor, k_pe: Tensor) -> Tensor:
+def store(module: Any, step: Step, latent: Tensor, k_pe: Tensor) -> Tensor:
     """Writes the step's tokens, and returns the layer's pages."""
     packed = _packed_format(step)
     width = _PACKED_BYTES if packed else latent.shape[2] + k_pe.shape[2]
@@ -104,32 +104,29 @@ def _expanded(module: Any, step: Step, q: Tensor, latent: Tensor, k_pe: Tensor) 
     return out.unflatten(0, (step.b, step.s))
 
 
-def _absorbed(
+def absorbed(
     module: Any, step: Step, q_nope: Tensor, q_pe: Tensor, pages: Tensor, slots: Tensor | None
 ) -> Tensor:
     """Attends in the latent space, to every cached token or to `slots [b, s, topk]`."""
-    rank, scale, packed = module.kv_lora_rank, module.scaling, _packed_format(step)
     weight = module.kv_b_proj.weight.unflatten(0, (q_nope.shape[2], -1))  # [h, nope + d_v, rank]
     to_keys, to_values = weight.split([module.qk_nope_head_dim, module.v_head_dim], dim=1)
-    q = torch.cat([_per_head(q_nope, to_keys), q_pe], dim=3)
-    if slots is not None and step.s > 1:
-        listed = slots.flatten(0, 1)[:, None]
-        out = flash_mla_sparse_fwd(q.flatten(0, 1), pages, listed, scale, rank, kv_format=packed)[0]
-        out = out.unflatten(0, (step.b, step.s))
-    else:
-        out, _ = flash_mla_with_kvcache(
-            q,
-            pages,
-            step.block_table,
-            step.lengths,
-            rank,
-            step.plan,
-            softmax_scale=scale,
-            causal=slots is None,
-            indices=slots,
-            kv_format=packed,
-        )
+    out = attend(step, _per_head(q_nope, to_keys), q_pe, pages, slots, module.scaling)
     return _per_head(out, to_values.mT)
+
+
+def attend(
+    step: Step, q_latent: Tensor, q_pe: Tensor, pages: Tensor, slots: Tensor | None, scale: float
+) -> Tensor:
+    rank, packed = q_latent.shape[3], _packed_format(step)
+    rest = pages, step.block_table, step.lengths, rank, step.plan, None, scale, slots is None
+    if slots is None and not packed:
+        return flash_mla_with_kvcache_q_nope_pe(q_latent, q_pe, *rest)[0]
+    q = torch.cat([q_latent, q_pe], dim=3)
+    if slots is None or step.s == 1:
+        return flash_mla_with_kvcache(q, *rest, indices=slots, kv_format=packed)[0]
+    listed = slots.flatten(0, 1)[:, None]
+    out = flash_mla_sparse_fwd(q.flatten(0, 1), pages, listed, scale, rank, kv_format=packed)[0]
+    return out.unflatten(0, (step.b, step.s))
 
 
 def _per_head(x: Tensor, weight: Tensor) -> Tensor:
