@@ -19,9 +19,11 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def run_together(*commands):
-    """Runs Python programs side by side on the CPU, and returns what they print."""
-    settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+def run_together(*commands, on_cpu=True):
+    """Runs Python programs side by side, and returns what they print."""
+    settings = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if on_cpu:
+        settings["CUDA_VISIBLE_DEVICES"] = ""
     processes = [
         subprocess.Popen(
             [sys.executable, "-m", *map(str, command)],
@@ -90,15 +92,16 @@ def test_ranks_give_the_result_of_one_device(ranks, tmp_path):
             assert cause in message
 
 
-def test_the_example_runs_under_torchrun():
+def test_the_example_runs_under_torchrun(device):
+    on_cpu = device.type == "cpu"
+    ranks = 2 if on_cpu else min(torch.cuda.device_count(), 2)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     place = ("--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", port)
-    printed = run_together(
-        ("torch.distributed.run", "--nproc-per-node", 2, *place, "-m", "examples.context_parallel")
-    )
-    assert "dense: 2 ranks" in printed and "sparse: 2 ranks" in printed
+    launcher = ("torch.distributed.run", "--nproc-per-node", ranks, *place)
+    printed = run_together((*launcher, "-m", "examples.context_parallel"), on_cpu=on_cpu)
+    assert f"dense: {ranks} ranks" in printed and f"sparse: {ranks} ranks" in printed
 
 
 def test_without_a_process_group():
