@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor
 
-from . import backends, caches, checks
+from . import backends, caches, checks, results
 from .caches import Declared
 from .dense import Q_DTYPES, Scale, check_scale
 from .device import hardware
 from .formats import Cache
 from .params import MlaDecodeParams, Ragged, sharing
+from .tracing import traceable
 
 _O_AXES = ("tokens", "h_q", "d_v")
 _DECLARED = Declared(None, integers="int8")
 
 
+@traceable(results.AITER_DECODE)
 def mla_decode_fwd(
     q: Tensor,
     kv_buffer: Tensor,

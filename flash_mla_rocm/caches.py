@@ -90,24 +90,24 @@ def described(name: str, data: Tensor, declared: Declared, channels: int | None)
     _, page_size, _, width = data.shape
     if page_size < 1:
         raise ValueError(f"{name} must have at least 1 token in a page, got 0")
-    word = None if declared.value is None else _word(declared)
-
-    format: Format
-    if data.dtype in PLAIN_HALF:
-        format = _plain_format(name, data, declared, word)
-    elif word in PACKED:
-        format = PACKED[word]
-    elif word == _ANY_PACKED or (word is None and width != channels):
-        format = _inferred_packed(name, data, declared, channels)
-    else:
-        format = _plain_format(name, data, declared, word)
-
+    format = format_of(name, data, declared, channels)
     data = _as_stored(data)
     if isinstance(format, Packed):
         _check_packed(name, data, format, channels)
     elif width != channels:
         raise ValueError(f"{name} must have {channels} channels of {format.name}, got {width}")
     return Cache(data, format)
+
+
+def format_of(name: str, data: Tensor, declared: Declared, channels: int | None) -> Format:
+    word = None if declared.value is None else _word(declared)
+    if data.dtype in PLAIN_HALF:
+        return _plain_format(name, data, declared, word)
+    if word in PACKED:
+        return PACKED[word]
+    if word == _ANY_PACKED or (word is None and data.shape[3] != channels):
+        return _inferred_packed(name, data, declared, channels)
+    return _plain_format(name, data, declared, word)
 
 
 def unpacked(name: str, data: Tensor, declared: Declared) -> tuple[Tensor, Plain]:

@@ -2,17 +2,19 @@
 
 from torch import Tensor
 
-from . import checks
+from . import checks, results
 from .caches import Declared
 from .dense import DecodeCall, Encoding, Scale, dense_decode
 from .formats import KVFormat
 from .schedule import FlashMLASchedMeta
 from .sparse import SelectionArguments, sparse_decode
+from .tracing import traceable
 
 _BY_DTYPE = Encoding(Declared("kv_format"))
 _HALF = Encoding(Declared(None, dtypes=checks.HALF_DTYPES), q_dtypes=checks.HALF_DTYPES)
 
 
+@traceable(results.DECODE)
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -112,6 +114,7 @@ def flash_mla_with_kvcache(
     return dense_decode((q,), call, Encoding(declared, *scales))
 
 
+@traceable(results.DECODE)
 def flash_mla_with_kvcache_q_nope_pe(
     q_nope: Tensor,
     q_pe: Tensor,

@@ -6,10 +6,12 @@ scale is a number or a tensor `[1]` or `[b]`, which is read on the device. A mis
 
 from torch import Tensor
 
+from . import results
 from .caches import BYTE_DTYPES, Declared
 from .checks import HALF_DTYPES
 from .dense import DecodeCall, Encoding, Scale, dense_decode
 from .schedule import FlashMLASchedMeta
+from .tracing import traceable
 
 
 def _fp8(descale_q: object, descale_k: object) -> Encoding:
@@ -22,6 +24,7 @@ def _quantized(k_scale: object, kv_cache_dtype: object) -> Encoding:
     return Encoding(declared, k_scale=Scale("k_scale", k_scale), q_dtypes=HALF_DTYPES)
 
 
+@traceable(results.DECODE)
 def flash_mla_with_kvcache_fp8(
     q: Tensor,
     k_cache: Tensor,
@@ -55,6 +58,7 @@ def flash_mla_with_kvcache_fp8(
     return dense_decode((q,), call, _fp8(descale_q, descale_k))
 
 
+@traceable(results.DECODE)
 def flash_mla_with_kvcache_fp8_with_cat(
     q_nope: Tensor,
     q_pe: Tensor,
@@ -86,6 +90,7 @@ def flash_mla_with_kvcache_fp8_with_cat(
     return dense_decode((q_nope, q_pe), call, _fp8(descale_q, descale_k))
 
 
+@traceable(results.DECODE)
 def flash_mla_with_kvcache_quantization(
     q: Tensor,
     k_cache: Tensor,
@@ -120,6 +125,7 @@ def flash_mla_with_kvcache_quantization(
     return dense_decode((q,), call, _quantized(k_scale, kv_cache_dtype))
 
 
+@traceable(results.DECODE)
 def flash_mla_with_kvcache_quantization_q_nope_pe(
     q_nope: Tensor,
     q_pe: Tensor,

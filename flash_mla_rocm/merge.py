@@ -7,13 +7,15 @@ its output is not read. A row with no keys in any state gets zeros and -inf.
 import torch
 from torch import Tensor
 
-from . import backends, checks
+from . import backends, checks, results
 from .params import MergeParams, States
+from .tracing import traceable
 
 _AXES = ("tokens", "heads", "d")
 _FLOAT32 = (torch.float32,)
 
 
+@traceable(results.MERGED_PAIR)
 def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Tensor, Tensor]:
     """FlashInfer's merge of two states: `v [tokens, heads, d]`, `s [tokens, heads]` in base 2."""
     first = _state("v_a", v_a, "s_a", s_a)
@@ -23,6 +25,7 @@ def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Ten
     return v, s
 
 
+@traceable(results.MERGED)
 def merge_states(v: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
     """`merge_state` for any number: `v [tokens, states, heads, d]`, `s [tokens, states, heads]`."""
     axes = ("tokens", "states", "heads", "d")
@@ -34,6 +37,7 @@ def merge_states(v: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
+@traceable(writes=["v", "s"])
 def merge_state_in_place(
     v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None = None
 ) -> None:
@@ -48,6 +52,7 @@ def merge_state_in_place(
     run(MergeParams(first, second, v, s, base_2=True, mask=mask))
 
 
+@traceable(writes=["output", "output_lse"])
 def merge_attn_states(
     output: Tensor,
     prefix_output: Tensor,

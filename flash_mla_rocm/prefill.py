@@ -5,12 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from . import backends, checks
+from . import backends, checks, results
 from .formats import Cache, KVFormat, Packed
 from .params import Selection, SparsePrefillParams
 from .sparse import gathered_cache
+from .tracing import traceable
 
 
+@traceable(results.SPARSE_PREFILL)
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,

@@ -14,6 +14,7 @@ from torch import Tensor
 from . import backends, checks
 from .device import hardware
 from .params import PLAN_COLUMNS, ScheduleParams, Sharing, sharing
+from .tracing import Results, traceable
 
 _INT32 = (torch.int32,)
 
@@ -129,12 +130,25 @@ def get_mla_decoding_metadata_dense_fp8(
     return get_mla_metadata(cache_seqlens, rows, num_heads_k)
 
 
-def _plan_step(
-    lengths: Tensor, rows: int, h_kv: int, h_q: int | None, topk: object
-) -> tuple[Tensor, Tensor]:
+def _step_sharing(
+    lengths: Tensor, rows: int, h_kv: int, h_q: int | None, topk: int | None
+) -> Sharing:
     processors = hardware(lengths.device).processors
+    return sharing(rows if topk is None else h_q or rows, h_kv, processors)
+
+
+def _empty_plan(call: Any) -> tuple[Tensor, Tensor]:
+    lengths, parts = call.lengths, _step_sharing(**vars(call)).parts
+    return lengths.new_empty((parts, PLAN_COLUMNS)), lengths.new_empty(lengths.shape[0] + 1)
+
+
+@traceable(Results(("plan", "num_splits"), _empty_plan))
+def _plan_step(
+    lengths: Tensor, rows: int, h_kv: int, h_q: int | None, topk: int | None
+) -> tuple[Tensor, Tensor]:
+    cut = _step_sharing(lengths, rows, h_kv, h_q, topk)
     if topk is None:
-        return _make_plan(lengths.contiguous(), 1, sharing(rows, h_kv, processors))
+        return _make_plan(lengths.contiguous(), 1, cut)
 
     topk = checks.integer("topk", topk)
     if not 0 <= topk <= checks.INT32_MAX:
@@ -142,10 +156,9 @@ def _plan_step(
     if h_kv != 1:
         raise ValueError(f"topk needs a cache of 1 head, as sparse decode does, got {h_kv}")
     # An engine may pad the heads after planning, so `rows` need not be a multiple of them.
-    h_q = h_q or rows
-    s_q = -(-rows // h_q)
+    s_q = -(-rows // (h_q or rows))
     query_lengths = lengths.new_full((len(lengths) * s_q,), topk)
-    return _make_plan(query_lengths, s_q, sharing(h_q, 1, processors))
+    return _make_plan(query_lengths, s_q, cut)
 
 
 def _make_plan(lengths: Tensor, per_entry: int, cut: Sharing) -> tuple[Tensor, Tensor]:

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from . import backends, caches, checks
+from . import backends, caches, checks, results
 from .caches import BYTE_DTYPES, Declared
 from .formats import Cache, KVFormat, Plain
 from .params import ReadCacheParams, TopkToSlotsParams, WriteCacheParams
+from .tracing import traceable
 
 
+@traceable(writes=["kv_cache"])
 def concat_and_cache_mla(
     kv_c: Tensor,
     k_pe: Tensor,
@@ -58,6 +60,7 @@ def concat_and_cache_mla(
         backends.run(WriteCacheParams(kv_c[None, :tokens], source_pe, slots, divisor, cache))
 
 
+@traceable(results.QUANTIZED)
 def quantize_k_cache(k_cache: Tensor, kv_format: KVFormat | str) -> Tensor:
     """Packs a 16-bit or float32 cache `[pages, page_size, 1, d]`; the head axis may be left out.
 
@@ -82,6 +85,7 @@ def quantize_k_cache(k_cache: Tensor, kv_format: KVFormat | str) -> Tensor:
     return packed
 
 
+@traceable(results.DEQUANTIZED)
 def dequantize_k_cache(packed: Tensor, kv_format: KVFormat | str | None = None) -> Tensor:
     """The values of a packed cache, rounded to bfloat16 `[pages, page_size, 1, d]`."""
     if kv_format is not None:
@@ -96,6 +100,7 @@ def dequantize_k_cache(packed: Tensor, kv_format: KVFormat | str | None = None) 
     return out
 
 
+@traceable(results.SLOTS)
 def topk_to_slots(positions: Tensor, block_table: Tensor, page_size: int) -> Tensor:
     """Turns positions within each request into the slots that sparse decode takes.
 

@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor
 
-from .. import checks
+from .. import checks, results
 from ..backends import use_backend
 from ..caches import Declared
 from ..formats import Pages
 from ..params import Scoring
+from ..tracing import traceable
 from . import call, layouts
 from .layouts import SHUFFLED, TRANSPOSED, X_PACKED, Given
 
 DECLARED = Declared(None, integers="int8")
 
 
+@traceable(results.PA_FWD)
 def pa_fwd_asm(
     Q: Tensor,
     K: Tensor,
@@ -57,6 +59,7 @@ def pa_fwd_asm(
     return out
 
 
+@traceable(results.PA_FWD)
 def pa_fwd(
     Q: Tensor,
     K: Tensor,
@@ -77,6 +80,7 @@ def pa_fwd(
     )
 
 
+@traceable(results.PA_FWD_NAIVE)
 def pa_fwd_naive(
     query: Tensor,
     key_cache: Tensor,

@@ -12,7 +12,7 @@ from ..caches import Declared
 from ..formats import PLAIN_BYTE, PLAIN_HALF, Pages
 from ..params import PageTable, Scoring
 from ..variant import Variant
-from . import call, layouts
+from . import call, layouts, traced
 from .layouts import Given
 
 _LAYOUTS = {"NHD": layouts.NHD, "HND": layouts.HND}
@@ -54,7 +54,7 @@ class _Plan(NamedTuple):
     split: bool
 
 
-class BatchAttention:
+class BatchAttention(traced.Findable):
     """Attention for a ragged batch over a paged cache.
 
     Args:
@@ -173,6 +173,9 @@ class BatchAttention:
             raise RuntimeError("BatchAttention.run needs a batch: call plan first")
         checks.absent("must be None: the kernels have no profiler", profiler_buffer=profiler_buffer)
         checks.absent("must be None: NVFP4 caches are not supported", kv_cache_sf=kv_cache_sf)
+        if traced.is_compiling():
+            options = out, lse, k_scale, v_scale, logits_soft_cap, sinks
+            return traced.run(self, plan.out_dtype, q, kv_cache, options)
         batch, sizes = plan.batch, plan.batch.sizes
         b = len(batch.offsets) // 3
         query_starts, page_starts, lengths = batch.offsets.split([b + 1, b + 1, b])

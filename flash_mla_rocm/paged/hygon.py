@@ -5,10 +5,12 @@ from torch import Tensor
 from .. import checks
 from ..caches import Declared
 from ..params import Scoring
+from ..tracing import traceable
 from . import call
 from .layouts import HND, TRANSPOSED, Given, with_scale
 
 
+@traceable(writes=["out"])
 def paged_attention(
     out: Tensor,
     query: Tensor,

@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor
 
-from .. import checks
+from .. import checks, results
 from ..caches import Declared
 from ..params import PageTable, Scoring
+from ..tracing import traceable
 from . import call
 from .layouts import UNPAGED, Given
 
 _DECLARED = Declared(None, dtypes=checks.HALF_DTYPES)
 
 
+@traceable(results.VARLEN)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,

@@ -9,6 +9,7 @@ from .. import backends, checks
 from ..caches import BYTE_DTYPES, Declared
 from ..formats import Pages
 from ..params import WritePagesParams
+from ..tracing import traceable
 from . import aiter, layouts
 from .layouts import NHD, SHUFFLED, TRANSPOSED, X_PACKED, Given, Layout
 
@@ -19,6 +20,7 @@ class _Tokens(NamedTuple):
     slots: Tensor
 
 
+@traceable(writes=["key_cache", "value_cache"])
 def reshape_and_cache(
     key: Tensor,
     value: Tensor,
@@ -53,6 +55,7 @@ def reshape_and_cache(
     _write(tokens, _divided(keys, "k_scale", k_scale), _divided(values, "v_scale", v_scale))
 
 
+@traceable(writes=["key_cache", "value_cache"])
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -74,6 +77,7 @@ def reshape_and_cache_flash(
     _write(tokens, _divided(keys, "k_scale", k_scale), _divided(values, "v_scale", v_scale))
 
 
+@traceable(writes=["key_cache", "value_cache", "k_dequant_scales", "v_dequant_scales"])
 def reshape_and_cache_with_pertoken_quant(
     key: Tensor,
     value: Tensor,
