@@ -15,7 +15,8 @@ pytest.importorskip("triton", reason="needs Triton")
 pytestmark = pytest.mark.compile
 
 # The most shared memory that a block may have, in KiB. Triton checks only when it loads a kernel.
-SHARED_KIB = {"gfx942": 64, "gfx950": 160, "sm80": 163, "sm90": 227, "sm100": 227, "sm120": 99}
+CDNA, RDNA = {"gfx90a": 64, "gfx942": 64, "gfx950": 160}, {"gfx1100": 64, "gfx1201": 64}
+SHARED_KIB = CDNA | RDNA | {"sm80": 163, "sm90": 227, "sm100": 227, "sm120": 99}
 
 
 def allowed_spill(kernel):
@@ -46,7 +47,10 @@ def test_kernels_compile_once_and_fit(arch):
     assert len(extras) <= 1, "other extras compiled a variant again"
 
     usual = [kernel for kernel in kernels if kernel["call"] == "resized"]
-    assert [kernel for kernel in usual if kernel["spilled"] > allowed_spill(kernel)] == []
+    if arch in CDNA:
+        assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    elif arch not in RDNA:  # where a wave's registers cannot hold 16 queries of 576 channels
+        assert [kernel for kernel in usual if kernel["spilled"] > allowed_spill(kernel)] == []
     variants = defaultdict(set)
     for kernel in usual:
         variants[kernel["kernel"]].add(kernel["hash"])

@@ -142,7 +142,8 @@ def shape_of(tiles: Tiles, keys: Keys, q: torch.dtype, out: torch.dtype, capped:
     rest = keys.d - keys.d_v
     dtype = tl.float16 if out == torch.float16 else tl.bfloat16
     sizes = (tiles.rows, keys.d_v, padded(keys.d_v), tiles.tokens, rest, padded(rest))
-    return Shape(*map(tl.constexpr, (*sizes, dtype, _QUERY_FORMATS[q].number.name, capped)))
+    options = (dtype, _QUERY_FORMATS[q].number.name, capped, tiles.split_once)
+    return Shape(*map(tl.constexpr, (*sizes, *options)))
 
 
 def _scratch(like: Tensor, work: Work) -> Scratch:

@@ -33,8 +33,18 @@ def load_queries(q_value: Strided, q_rest: Strided, rows: Rows, shape: Shape) ->
 
 
 @triton.jit
+def _operand(term: tl.tensor, shape: Shape) -> tl.tensor:
+    """The same numbers. Triton repeats elementwise work in each warp that needs its result, but
+    not past a reduction, even of one element."""
+    if shape.split_once:
+        bits = term.to(tl.int16, bitcast=True)
+        term = tl.xor_sum(bits[:, :, None], 2).to(term.dtype, bitcast=True)
+    return term
+
+
+@triton.jit
 def _accumulate(
-    left: tl.tensor, right: tl.tensor, total: tl.tensor, TRANSPOSE: tl.constexpr
+    left: tl.tensor, right: tl.tensor, total: tl.tensor, shape: Shape, TRANSPOSE: tl.constexpr
 ) -> tl.tensor:
     """Adds the product of a 16-bit `left` and of `right`, or its transpose, to `total`.
 
@@ -42,9 +52,10 @@ def _accumulate(
     own rounding does.
     """
     high = right.to(left.dtype)
-    total = tl.dot(left, tl.trans(high) if TRANSPOSE else high, total)
+    term = _operand(high, shape) if right.dtype == tl.float32 else high
+    total = tl.dot(left, tl.trans(term) if TRANSPOSE else term, total)
     if right.dtype == tl.float32:
-        low = (right - high.to(tl.float32)).to(left.dtype)
+        low = _operand((right - high.to(tl.float32)).to(left.dtype), shape)
         total = tl.dot(left, tl.trans(low) if TRANSPOSE else low, total)
     return total
 
@@ -74,12 +85,12 @@ def attend(
         tokens = Tokens(run.cache_head, page, place, present)
         values = read(cache, tokens, shape.value_padded, 0, shape.value, shape.dtype)
         scores = tl.zeros([shape.rows, shape.tokens], tl.float32)
-        scores = _accumulate(queries.value, values, scores, True)
+        scores = _accumulate(queries.value, values, scores, shape, True)
         if shape.rest > 0:
             rest = read(
                 cache, tokens, shape.rest_padded, shape.value, shape.value + shape.rest, shape.dtype
             )
-            scores = _accumulate(queries.rest, rest, scores, True)
+            scores = _accumulate(queries.rest, rest, scores, shape, True)
 
         scores *= scale.factor
         if shape.capped:
@@ -89,6 +100,7 @@ def attend(
         scores = tl.where(visible, scores, float("-inf"))
         weights, decay, peak = softmax.weigh(scores, peak, scale.gain)
         mass = mass * decay + tl.sum(weights, 1)
-        weighted = _accumulate(weights.to(shape.dtype), values, weighted * decay[:, None], False)
+        weights = weights.to(shape.dtype)
+        weighted = _accumulate(weights, values, weighted * decay[:, None], shape, False)
 
     return softmax.State(weighted, peak, tl.where(tl.max(faults) > 0, float("nan"), mass))

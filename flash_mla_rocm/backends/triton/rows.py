@@ -34,6 +34,7 @@ class Shape(NamedTuple):
     dtype: tl.constexpr = tl.constexpr("")  # the 16-bit type of the products' operands
     query_code: tl.constexpr = tl.constexpr("")
     capped: tl.constexpr = tl.constexpr(False)
+    split_once: tl.constexpr = tl.constexpr(False)  # see `Tiles`
 
 
 class Heads(NamedTuple):

@@ -22,6 +22,7 @@ class Tiles(NamedTuple):
     stages: int
     programs: int  # how many to launch for each processor
     combine_chunks: int = 256  # chunks that a step of the combine reads
+    split_once: bool = False  # warps share the work of making two 16-bit terms of a float32 key
 
 
 class Storage(IntEnum):
@@ -56,6 +57,7 @@ class _Target(NamedTuple):
 _AMPERE = (Tiles(32, 64, 8, 3, 1), Tiles(32, 32, 8, 3, 1), Tiles(16, 32, 4, 3, 2), _SMALLEST)
 _HOPPER = (Tiles(64, 64, 8, 2, 1), *_AMPERE)
 _CDNA = (Tiles(16, 32, 4, 1, 2), _SMALLEST)
+_AMD_PACKED = (_SMALLEST._replace(split_once=True),)
 _NVIDIA_PACKED = (Tiles(16, 32, 8, 2, 1), Tiles(16, 16, 8, 2, 1), _SMALLEST)
 _NVIDIA_BYTE = (Tiles(32, 32, 8, 2, 1), *_NVIDIA_PACKED)
 # The interpreter pays for each operation and each program, whatever their size.
@@ -64,17 +66,21 @@ _TARGETS = {
     "sm80": _Target(163 * _KIB, _AMPERE, _NVIDIA_BYTE, _NVIDIA_PACKED),
     "sm90": _Target(227 * _KIB, _HOPPER, _NVIDIA_BYTE, _NVIDIA_PACKED),
     "sm100": _Target(227 * _KIB, _AMPERE, _NVIDIA_BYTE, _NVIDIA_PACKED),
-    "gfx90a": _Target(64 * _KIB, _CDNA, queries_in_registers=True),
-    "gfx942": _Target(64 * _KIB, _CDNA, queries_in_registers=True),
-    "gfx950": _Target(160 * _KIB, _CDNA, queries_in_registers=True),
+    "gfx90a": _Target(64 * _KIB, _CDNA, packed_tiles=_AMD_PACKED, queries_in_registers=True),
+    "gfx942": _Target(64 * _KIB, _CDNA, packed_tiles=_AMD_PACKED, queries_in_registers=True),
+    "gfx950": _Target(160 * _KIB, _CDNA, packed_tiles=_AMD_PACKED, queries_in_registers=True),
     "cpu": _Target(2**30, _INTERPRETED, _INTERPRETED, _INTERPRETED),
 }
 # sm86, sm89 and sm120 have the least shared memory since sm80.
 _OTHER_NVIDIA = _Target(99 * _KIB, _AMPERE, _NVIDIA_BYTE, _NVIDIA_PACKED)
+# A wave has half the lanes and half the registers of CDNA's. MLA spills, but less in eight waves.
+_RDNA = _Target(64 * _KIB, *[(Tiles(16, 16, 8, 1, 2, split_once=True),)] * 3)
 _OTHER = _Target(64 * _KIB, (_SMALLEST,))
 
 
 def _target(arch: str) -> _Target:
+    if arch.startswith(("gfx11", "gfx120")):
+        return _RDNA
     modern_nvidia = arch.startswith("sm") and int(arch[2:]) >= 80
     return _TARGETS.get(arch, _OTHER_NVIDIA if modern_nvidia else _OTHER)
 
