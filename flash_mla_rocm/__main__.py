@@ -1,4 +1,4 @@
-"""`python -m flash_mla_rocm demo` and `python -m flash_mla_rocm info`."""
+"""`python -m flash_mla_rocm demo`, `info` and `check`."""
 
 import argparse
 import sys
@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import torch
 
 from . import backends
+from .cli.check import check
 from .cli.demo import demo
 from .cli.info import info
 
@@ -39,6 +40,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", parents=[common], help="say what was built and what will run")
     options = commands.add_parser(
+        "check", parents=[common], help="compare every call on each backend with the reference"
+    )
+    options.add_argument("only", nargs="*", metavar="TEXT", help="only calls with it in their name")
+    options = commands.add_parser(
         "demo", parents=[common], help="decode through a DeepSeek-V3-shaped attention layer"
     )
     options.add_argument("--batch", type=_positive, help="requests (default: 64, or 4 on a CPU)")
@@ -59,6 +64,8 @@ def main(argv: list[str] | None = None) -> int:
             if args.command == "info":
                 info(args.device)
                 return 0
+            if args.command == "check":
+                return 0 if check(args.device, args.backend, args.only) else 1
             batch, length = (64, 8192) if on_gpu else (4, 512)
             return 0 if demo(args.device, args.batch or batch, args.length or length) else 1
     except ValueError as error:

@@ -51,7 +51,7 @@ def demo(device: torch.device, batch: int, longest: int) -> bool:
     verdict = f"{'within' if passed else 'FAILED: over'} the limit of {ERROR_LIMIT:.0e}"
     show("error", f"{error:.1e} relative to plain float32 attention, {verdict}")
 
-    seconds = _seconds_per_call(decode, device)
+    seconds = seconds_per_call(decode, device, _TIMED_SECONDS)
     cache_bytes = sum(sizes) * (LATENT + ROPE) * cache.element_size()
     operations = 2 * sum(sizes) * HEADS * (LATENT + ROPE + LATENT)
     rates = f"{cache_bytes / seconds / 1e9:,.2f} GB/s, {operations / seconds / 1e12:,.2f} TFLOPS"
@@ -72,7 +72,7 @@ def _paged(entries: list[Tensor], draw: random.Random) -> tuple[Tensor, Tensor]:
     return cache, table
 
 
-def _seconds_per_call(call: Callable[[], object], device: torch.device) -> float:
+def seconds_per_call(call: Callable[[], object], device: torch.device, least: float) -> float:
     """Doubles the run until it is long enough to time; the shorter runs warm the device up."""
     calls = 1
     while True:
@@ -82,6 +82,6 @@ def _seconds_per_call(call: Callable[[], object], device: torch.device) -> float
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         elapsed = time.perf_counter() - start
-        if elapsed >= _TIMED_SECONDS:
+        if elapsed >= least:
             return elapsed / calls
         calls *= 2

@@ -49,7 +49,11 @@ def chosen_backend(params: MlaDecodeParams) -> str:
     return f"{name} ({backends.load(name).describe(params)})"
 
 
-def info(device: torch.device) -> None:
+def why_not_here(backend: str, device: torch.device) -> str | None:
+    return backends.load(backend).why_not(_sample(device, HEADS))
+
+
+def show_setup(device: torch.device) -> None:
     show("version", __version__)
     show("python", platform.python_version())
     show("torch", _torch_version())
@@ -57,9 +61,12 @@ def info(device: torch.device) -> None:
     show("built for", ", ".join(native.built_for()) or "no native code")
     show("device", device_name(device))
 
+
+def info(device: torch.device) -> None:
+    show_setup(device)
     print(f"\nBackends, for DeepSeek-V3 decode in bfloat16 with pages of {PAGE_SIZE}:")
     for name in backends.NAMES:
-        reason = backends.load(name).why_not(_sample(device, HEADS))
+        reason = why_not_here(name, device)
         show(name, f"cannot run: {reason}" if reason else "can run")
 
     print("\nWhat will run:")
