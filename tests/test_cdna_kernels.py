@@ -24,7 +24,7 @@ EVERYWHERE = {
     "write-pages-bf16": {"write_pages_kernel"},
     "topk-to-slots": {"topk_to_slots_kernel"},
     "merge": {"merge_kernel"},
-    "fault-barriers": {"schedule_kernel"},
+    "fault-barriers": {"schedule_kernel", "mla_decode_kernel"},
     "fault-bounds": {"schedule_kernel"},
 }
 

@@ -50,25 +50,26 @@ def scalar_load(wave, op):
     wave.set_scalar(result, int.from_bytes(data.tobytes(), "little"))
 
 
-def _global_addresses(wave, op, address, base):
-    if base.kind == "word":
+def _global_addresses(wave, op, address, base=None):
+    """Flat addresses are global too: a kernel has no way here to make one that points into LDS."""
+    if base is None or base.kind == "word":
         addresses = wave.long(address)
     else:
         addresses = wave.long(base) + wave.word(address)
     return addresses.view(np.int64)[wave.active] + op.number("offset")
 
 
-@executes(f"global_load_{_KIND}", f"offset {_CACHING}")
+@executes(f"(?:global|flat)_load_{_KIND}", f"offset {_CACHING}")
 def global_load(wave, op, kind):
     addresses = _global_addresses(wave, op, *op.operands[1:])
     _set_loaded(wave, op.operands[0], kind, _load(wave, addresses, _SIZES[kind]))
 
 
-@executes(f"global_store_{_KIND}(_d16_hi)?", f"offset {_CACHING}")
+@executes(f"(?:global|flat)_store_{_KIND}(_d16_hi)?", f"offset {_CACHING}")
 def global_store(wave, op, kind, high):
-    address, source, base = op.operands
+    address, source, *base = op.operands
     data = _stored(wave, source, kind, high)[wave.active]
-    wave.memory.write(_global_addresses(wave, op, address, base), data)
+    wave.memory.write(_global_addresses(wave, op, address, *base), data)
 
 
 @executes(f"buffer_(load|store)_{_KIND}(_d16_hi)?", f"offen offset {_CACHING}")

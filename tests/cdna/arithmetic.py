@@ -24,6 +24,11 @@ def _bfloat16(x):
     return np.where(np.isnan(x), 0x7FC0, nearest_even).astype(np.uint16)
 
 
+def _half_towards_0(x):
+    nearest = x.astype(np.float16)
+    return nearest.view(np.uint16) - (np.abs(nearest) > np.abs(x))
+
+
 def _saturated(x, dtype):
     limits = np.iinfo(dtype)
     return np.nan_to_num(x.astype(np.float64)).clip(limits.min, limits.max).astype(dtype)
@@ -111,13 +116,14 @@ _OPERATIONS = {
     "mul_i32": ("i24", lambda a, b: _low24(a) * _low24(b)),
     "mad_u32": ("u24", lambda a, b, c: _low24(a) * _low24(b) + c),
     "mad_i32": ("i24", lambda a, b, c: _low24(a) * _low24(b) + c),
+    "mad": ("u16", lambda a, b, c: a * b + c),
     "mad_legacy": ("u16", lambda a, b, c: a * b + c),
     "min": (_NUMBERS, np.fmin),
     "max": (_NUMBERS, np.fmax),
     "min3": ("u32 i32 f32", lambda a, b, c: np.fmin(np.fmin(a, b), c)),
     "max3": ("u32 i32 f32", lambda a, b, c: np.fmax(np.fmax(a, b), c)),
     "med3": ("u32 i32 f32", _median),
-    "fma": ("f32", fma),
+    "fma": ("f16 f32", fma),
     "fmac": ("f32", fma),
     "fmaak": ("f32", fma),
     "fmamk": ("f32", fma),
@@ -139,6 +145,7 @@ _OPERATIONS = {
     "cvt_u32": ("f32", lambda a: _saturated(a, np.uint32)),
     "cvt_i32": ("f32", lambda a: _saturated(a, np.int32)),
     "cvt_pk_f16": ("f32", lambda a, b: _pair(a.astype(np.float16), b.astype(np.float16))),
+    "cvt_pkrtz_f16": ("f32", lambda a, b: _pair(_half_towards_0(a), _half_towards_0(b))),
     "cvt_pk_bf16": ("f32", lambda a, b: _pair(_bfloat16(a), _bfloat16(b))),
     "pack_b32": ("f16", _pair),
 }

@@ -57,8 +57,8 @@ def ragged():
 def sparse(name, **shape):
     """Formats are named, because on gfx942 the library does not infer the FP8 encoding."""
     case = make_sparse(CPU, name, b=2, topk=70, **shape).with_every_option()
-    formats = {"kv_format": name, "extra_kv_format": name} if name in PACKED else {}
-    case.check(case.decode(**formats))
+    options = ["kv_format", "extra_kv_format"][: len(case.selections)] if name in PACKED else []
+    case.check(case.decode(**dict.fromkeys(options, name)))
 
 
 def paged_decode():
@@ -116,7 +116,7 @@ def without_barriers():
 
     def launch(self, *arguments):
         broken = kernel.Kernel(self.assembly.replace("s_barrier", "s_nop 0"), self.name)
-        whole(broken, *arguments)
+        whole(self if "schedule" in self.name else broken, *arguments)
 
     with mock.patch.object(kernel.Kernel, "launch", launch), pytest.raises(Fault, match="LDS race"):
         dense()

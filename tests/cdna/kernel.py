@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from . import access, scalar, vector  # noqa: F401 (they register the instructions)
+from . import access, fp8, scalar, vector  # noqa: F401 (they register the instructions)
 from .assembly import Operand, parse
 from .counts import Counts, launches
 from .memory import Fault, GlobalMemory, Lds

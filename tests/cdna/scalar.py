@@ -96,6 +96,14 @@ def add(wave, op, name, kind):
     wave.scc = result != _as(kind, result)
 
 
+@executes("s_lshl([1-4])_add_u32")
+def shift_and_add(wave, op, count):
+    a, b = _values(wave, op.operands[1:], "u32")
+    result = (a << int(count)) + b
+    wave.set_scalar(op.operands[0], result)
+    wave.scc = result != _as("u32", result)
+
+
 @executes("s_(add|mul)k_i32")
 def with_constant(wave, op, name):
     value, constant = _values(wave, op.operands, "i32")

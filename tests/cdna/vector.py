@@ -78,6 +78,7 @@ def saturating_subtract(wave, op):
     wave.set_words(op.operands[0], a - np.minimum(a, b))
 
 
+@executes("v_pk_(sub_u16)", "op_sel op_sel_hi clamp")
 @executes("v_pk_" + one_of(OPERATIONS), "op_sel op_sel_hi neg_lo neg_hi")
 def packed(wave, op, name):
     """Two results, each from the halves of the sources that its `op_sel` names."""
@@ -96,6 +97,8 @@ def packed(wave, op, name):
         results.append(values)
     if name == "mov_b32":  # takes one word from each source
         results = [[source] for source in results[0]]
+    if "clamp" in op.modifiers:
+        results = [[a, np.minimum(a, b)] for a, b in results]
     both = np.array([OPERATIONS[name](*values) for values in results])
     wave.set_words(op.operands[0], both if dtype.itemsize == 4 else both.T.ravel())
 
