@@ -295,19 +295,24 @@ def from_base_2(out, lse):
 
 
 def make_paged(
-    device,
+    where,
     lengths,
     queries=1,
     *,
     heads=(8, 2),
-    widths=(64, 64),
+    widths=None,
     page_size=16,
     dtype=torch.bfloat16,
     format=None,
     scales="tensor",
     **options,
 ):
-    """Normal random data on shuffled pages. `scales`, of an 8-bit `format`: tensor, head, token."""
+    """Normal random data on shuffled pages. `scales`, of an 8-bit `format`: tensor, head, token.
+
+    `where` is a device or a backend. The native one has every layout and format at a width of 128.
+    """
+    device = getattr(where, "device", where)
+    widths = widths or ((128, 128) if getattr(where, "name", None) == "native" else (64, 64))
     generator = torch.Generator().manual_seed(0)
     queries = [queries] * len(lengths) if isinstance(queries, int) else queries
     counts = [math.ceil(length / page_size) for length in lengths]

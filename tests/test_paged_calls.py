@@ -17,8 +17,8 @@ DECODE = [150, 1, 37]
 MIXED = {"lengths": [90, 21, 5, 70, 9], "queries": [1, 21, 0, 18, 2]}
 
 
-def test_decode_agrees_through_every_call_and_layout(portable_backend):
-    case = make_paged(portable_backend.device, DECODE)
+def test_decode_agrees_through_every_call_and_layout(backend):
+    case = make_paged(backend, DECODE)
     first = case.run("batch")
     case.check(first)
     for call in ("batch_hnd", "hygon", "asm", "early", "naive", "varlen"):
@@ -29,13 +29,13 @@ def test_decode_agrees_through_every_call_and_layout(portable_backend):
 
 
 @each_call("batch", "asm", "varlen")
-def test_prefill_mixed_with_decode(portable_backend, call):
-    make_paged(portable_backend.device, **MIXED).check(call)
+def test_prefill_mixed_with_decode(backend, call):
+    make_paged(backend, **MIXED).check(call)
 
 
 @each_mask
-def test_pytorch_agrees_with_the_oracle_and_the_call(portable_backend, causal):
-    case = make_paged(portable_backend.device, [40, 19], [7, 19], causal=causal, scale=0.21)
+def test_pytorch_agrees_with_the_oracle_and_the_call(backend, causal):
+    case = make_paged(backend, [40, 19], [7, 19], causal=causal, scale=0.21)
     outs = []
     for q, keys, values, _ in case.tokens():
         mask = q.new_ones((len(q), len(keys)), dtype=torch.bool).tril(len(keys) - len(q))
@@ -53,8 +53,8 @@ def test_pytorch_agrees_with_the_oracle_and_the_call(portable_backend, causal):
     ("call", "format", "scales"),
     [("batch", "e4m3fn", "head"), ("asm", "int8", "token"), ("early", "e4m3fn", "token")],
 )
-def test_8_bit_caches(portable_backend, call, format, scales):
-    make_paged(portable_backend.device, DECODE, format=format, scales=scales).check(call)
+def test_8_bit_caches(backend, call, format, scales):
+    make_paged(backend, DECODE, format=format, scales=scales).check(call)
 
 
 @each("format", list(BYTES))
@@ -73,22 +73,22 @@ def test_the_naive_call_takes_each_scale_shape_on_any_device(device, scales):
             case.check(case.run("naive", k_dequant_scales=case.k_scale[:, None], quant_algo=2))
 
 
-def test_aiter_reads_uint8_as_int8(portable_backend):
-    case = make_paged(portable_backend.device, DECODE, format="int8", scales="token")
+def test_aiter_reads_uint8_as_int8(backend):
+    case = make_paged(backend, DECODE, format="int8", scales="token")
     given = case.asm_arguments()
     views = {name: given[name].view(torch.uint8) for name in ("K", "V")}
     case.check(case.run("asm", **views, K_QScale=given["K_QScale"][..., 0], out_=None))
 
 
-def test_the_plan_says_what_bytes_hold(portable_backend):
-    case = make_paged(portable_backend.device, DECODE, format="e4m3fn")
+def test_the_plan_says_what_bytes_hold(backend):
+    case = make_paged(backend, DECODE, format="e4m3fn")
     cache = case.keys.data.view(torch.uint8), case.values.data.view(torch.int8)
     case.check(case.run("batch", kv_cache=cache, k_scale=case.k_scale.item()))
 
 
-def test_the_prefill_of_an_mla_model_and_its_packed_forms(portable_backend):
+def test_the_prefill_of_an_mla_model_and_its_packed_forms(backend):
     options = {"heads": (2, 2), "widths": (192, 128), "dtype": torch.float16}
-    case = make_paged(portable_backend.device, [35, 0, 6], [35, 0, 6], **options)
+    case = make_paged(backend, [35, 0, 6], [35, 0, 6], **options)
     expected = case.run("varlen")
     case.check(expected)
     q, k, v, starts, _, most, *_ = case.varlen_arguments().values()
@@ -123,15 +123,15 @@ def all_options(device):
 
 
 @each("option", ["window_left", "cap", "slopes", "sinks"])
-def test_each_option_alone(cpu_backend, option):
-    chosen = {option: all_options(cpu_backend.device)[option]}
-    make_paged(cpu_backend.device, [100, 9], [3, 2], **chosen).check()
+def test_each_option_alone(sweep_backend, option):
+    chosen = {option: all_options(sweep_backend.device)[option]}
+    make_paged(sweep_backend, [100, 9], [3, 2], **chosen).check()
 
 
 @each_mask
-def test_all_options_together(portable_backend, causal):
-    device = portable_backend.device
-    make_paged(device, **MIXED, causal=causal, **all_options(device)).check()
+def test_all_options_together(backend, causal):
+    device = backend.device
+    make_paged(backend, **MIXED, causal=causal, **all_options(device)).check()
 
 
 @pytest.mark.parametrize(
@@ -144,30 +144,30 @@ def test_all_options_together(portable_backend, causal):
         (2**40, 2**40, False, [2.5] * 3, [6] * 3),
     ],
 )
-def test_the_edges_of_a_window(portable_backend, left, right, causal, means, counts):
+def test_the_edges_of_a_window(backend, left, right, causal, means, counts):
     window = {"window_left": left, "window_right": right, "causal": causal}
-    case = make_paged(portable_backend.device, [6], 3, **window)
+    case = make_paged(backend, [6], 3, **window)
     case.averaging(lambda t: t).check_means("hygon", means, counts)
 
 
-def test_keys_before_the_window_may_hold_anything(portable_backend):
-    case = make_paged(portable_backend.device, [200], 2, window_left=20)
+def test_keys_before_the_window_may_hold_anything(backend):
+    case = make_paged(backend, [200], 2, window_left=20)
     exact = case.exact()
     evicted = tuple(index[:178] for index in case.places(0))
     case.keys.data[evicted] = case.values.data[evicted] = torch.nan
     case.check("batch", exact)
 
 
-def test_the_cap_of_a_run_replaces_that_of_the_plan(portable_backend):
-    device = portable_backend.device
-    case = make_paged(device, [20], 17, **all_options(device))
+def test_the_cap_of_a_run_replaces_that_of_the_plan(backend):
+    device = backend.device
+    case = make_paged(backend, [20], 17, **all_options(device))
     for planned in (None, 50.0):
         attention = case.planned(logits_soft_cap=planned)
         case.check(case.run("batch", attention=attention, logits_soft_cap=2.5))
 
 
-def test_one_tensor_of_keys_and_values_and_the_callers_results(portable_backend):
-    case = make_paged(portable_backend.device, DECODE)
+def test_one_tensor_of_keys_and_values_and_the_callers_results(backend):
+    case = make_paged(backend, DECODE)
     cache = torch.stack([case.keys.data, case.values.data], 1)
     out, lse = case.new_out(), case.q.new_full((8, 3), torch.nan, dtype=torch.float32).T
     result = case.planned().run(case.q, cache, out, lse)
@@ -175,16 +175,16 @@ def test_one_tensor_of_keys_and_values_and_the_callers_results(portable_backend)
     case.check(from_base_2(out, lse))
 
 
-def test_an_output_of_the_other_dtype(cpu_backend):
-    case = make_paged(cpu_backend.device, DECODE)
+def test_an_output_of_the_other_dtype(sweep_backend):
+    case = make_paged(sweep_backend, DECODE)
     attention = case.planned(q_data_type="bfloat16", o_data_type=torch.float16)
     result = case.run("batch", attention=attention)
     assert result[0].dtype is torch.float16
     case.check(result)
 
 
-def test_tokens_of_no_request(portable_backend):
-    case = make_paged(portable_backend.device, [20, 9], [2, 1])
+def test_tokens_of_no_request(backend):
+    case = make_paged(backend, [20, 9], [2, 1])
     padded = torch.cat([case.q, torch.full_like(case.q, torch.nan)])
     for call in ("batch", "varlen"):
         out, lse = case.run(call, q=padded)
@@ -195,8 +195,8 @@ def test_tokens_of_no_request(portable_backend):
     assert (out[:, 3:] == 7).all()
 
 
-def test_a_plan_copies_its_lengths_but_follows_its_page_ids(portable_backend):
-    case = make_paged(portable_backend.device, [16, 16])
+def test_a_plan_copies_its_lengths_but_follows_its_page_ids(backend):
+    case = make_paged(backend, [16, 16])
     arguments = case.plan_arguments()
     attention = case.planned(**arguments)
     arguments["kv_len_arr"].fill_(1)
@@ -204,8 +204,8 @@ def test_a_plan_copies_its_lengths_but_follows_its_page_ids(portable_backend):
     case.but(table=case.table.flip(0)).check(case.run("batch", attention=attention))
 
 
-def test_shards_merge_by_their_base_2_lse(portable_backend):
-    case = make_paged(portable_backend.device, [2, 8]).averaging(lambda t: len(t) == 8)
+def test_shards_merge_by_their_base_2_lse(backend):
+    case = make_paged(backend, [2, 8]).averaging(lambda t: len(t) == 8)
     out, lse = case.planned().run(**case.run_arguments())
     weights = lse.exp2() / lse.exp2().sum(0)
     merged = (out * weights[..., None]).sum(0)
@@ -213,14 +213,15 @@ def test_shards_merge_by_their_base_2_lse(portable_backend):
     torch.testing.assert_close(lse[1], torch.full_like(lse[1], math.log2(8)))
 
 
-def test_batches_with_nothing_in_them(portable_backend):
-    device = portable_backend.device
-    case = make_paged(device, [5])
+def test_batches_with_nothing_in_them(backend):
+    device = backend.device
+    case = make_paged(backend, [5])
     none = case.but(q=case.q[:0], queries=[], lengths=[], table=case.table[:0])
-    assert [each.shape for each in none.run("batch")] == [(1, 0, 8, 64), (1, 8, 0)]
+    d = case.q.shape[2]
+    assert [each.shape for each in none.run("batch")] == [(1, 0, 8, d), (1, 8, 0)]
     k, starts = case.keys.data[0, :0], offsets([], device)
     out, lse = mla.flash_attn_varlen_func(none.q, k, k, starts, starts, 0, 0)
-    assert (out.shape, lse.shape) == ((0, 8, 64), (0, 8))
+    assert (out.shape, lse.shape) == ((0, 8, d), (0, 8))
     given = case.hygon_arguments()
     rows = {name: given[name][:0] for name in ("out", "query", "block_tables", "seq_lens")}
-    assert case.run("hygon", **rows)[0].shape == (1, 0, 8, 64)
+    assert case.run("hygon", **rows)[0].shape == (1, 0, 8, d)

@@ -12,14 +12,14 @@ from .storage import Stored
 LENGTHS = [150, 37]
 
 
-def test_1_the_softmax_and_query_scales_are_used(portable_backend):
-    case = make_paged(portable_backend.device, LENGTHS, scale=0.3 * 0.7)
+def test_1_the_softmax_and_query_scales_are_used(backend):
+    case = make_paged(backend, LENGTHS, scale=0.3 * 0.7)
     case.check(case.run("hygon", scale=0.3, q_scale=torch.tensor([0.7], device=case.q.device)))
 
 
 @pytest.mark.parametrize("word", ["", "auto", "fp8", "fp8_e4m3"])
-def test_2_e4m3_is_not_read_as_e5m2(portable_backend, word):
-    case = make_paged(portable_backend.device, [37], format="e4m3fn")
+def test_2_e4m3_is_not_read_as_e5m2(backend, word):
+    case = make_paged(backend, [37], format="e4m3fn")
     case.check(case.run("hygon", kv_cache_dtype=word))
 
 
@@ -34,21 +34,21 @@ def test_3_the_declared_encoding_of_bytes_is_used(cpu_backend, format):
 
 
 @each("page_size", [16, 48, 64, 256])
-def test_4_any_page_size(portable_backend, page_size):
-    make_paged(portable_backend.device, LENGTHS, page_size=page_size).check("hygon")
+def test_4_any_page_size(backend, page_size):
+    make_paged(backend, LENGTHS, page_size=page_size).check("hygon")
 
 
-def test_5_large_logits_keep_their_precision(portable_backend):
+def test_5_large_logits_keep_their_precision(backend):
     """A shared channel lifts every base-2 logit to about 46, where bfloat16 has steps of 1/4."""
-    case = make_paged(portable_backend.device, LENGTHS)
+    case = make_paged(backend, LENGTHS)
     case.q[..., 0] = case.keys.data[..., 0] = 16
     case.check("hygon")
 
 
-def test_6_calls_on_two_streams_share_no_scratch(portable_backend):
-    if portable_backend.device.type != "cuda":
+def test_6_calls_on_two_streams_share_no_scratch(backend):
+    if backend.device.type != "cuda":
         pytest.skip("needs a GPU's streams")
-    cases = [make_paged(portable_backend.device, [length, 70]) for length in (9000, 7000)]
+    cases = [make_paged(backend, [length, 70]) for length in (9000, 7000)]
     alone = [case.hygon()[0] for case in cases]
     streams = [torch.cuda.Stream() for _ in cases]
     torch.cuda.synchronize()
@@ -62,33 +62,33 @@ def test_6_calls_on_two_streams_share_no_scratch(portable_backend):
 
 
 @each("max_seq_len", [0, 10, 8192])
-def test_7_max_seq_len_does_not_cut_a_request(portable_backend, max_seq_len):
-    case = make_paged(portable_backend.device, [600])
+def test_7_max_seq_len_does_not_cut_a_request(backend, max_seq_len):
+    case = make_paged(backend, [600])
     case.check(case.run("hygon", max_seq_len=max_seq_len))
 
 
-def test_8_an_empty_request_is_written(portable_backend):
-    out, _ = make_paged(portable_backend.device, [0]).run("hygon")
+def test_8_an_empty_request_is_written(backend):
+    out, _ = make_paged(backend, [0]).run("hygon")
     assert (out == 0).all()
 
 
-def test_9_sinks_and_slopes_follow_the_head_with_several_queries(portable_backend):
-    device = portable_backend.device
+def test_9_sinks_and_slopes_follow_the_head_with_several_queries(backend):
+    device = backend.device
     options = {"slopes": per_head(device, 0.01, 0.4), "sinks": per_head(device, -2, 4).bfloat16()}
-    make_paged(device, LENGTHS, 9, **options).check("hygon")
+    make_paged(backend, LENGTHS, 9, **options).check("hygon")
 
 
-def test_10_a_large_sink_does_not_overflow(portable_backend):
+def test_10_a_large_sink_does_not_overflow(backend):
     sinks = torch.tensor([-torch.inf, -1e4, 0, 20, 60, 200, 3e38, torch.inf])
-    case = make_paged(portable_backend.device, LENGTHS, sinks=sinks.to(portable_backend.device))
+    case = make_paged(backend, LENGTHS, sinks=sinks.to(backend.device))
     out, _ = case.run("hygon")
     exact, lse = case.exact()
     assert (out[:, :, 5:] == 0).all()  # below the least bfloat16
     case.check((out[:, :, :5], None), (exact[:, :, :5], lse[:, :5]))
 
 
-def test_11_every_stride_is_read(portable_backend):
-    case = make_paged(portable_backend.device, LENGTHS, 2)
+def test_11_every_stride_is_read(backend):
+    case = make_paged(backend, LENGTHS, 2)
     given = case.hygon_arguments()
     strided = {
         "query": moved(given["query"], padded(2, 1, 4)),
@@ -103,8 +103,8 @@ def test_11_every_stride_is_read(portable_backend):
 
 
 @each("missing", ["k_scale", "v_scale"])
-def test_12_either_scale_may_come_alone(portable_backend, missing):
-    case = make_paged(portable_backend.device, [37], format="e4m3fn").but(**{missing: None})
+def test_12_either_scale_may_come_alone(backend, missing):
+    case = make_paged(backend, [37], format="e4m3fn").but(**{missing: None})
     case.but(scale=0.125 if missing == "v_scale" else 0.006).check("hygon")
 
 
@@ -121,9 +121,9 @@ def test_13_zero_nan_and_subnormal_codes(cpu_backend, format, worth):
     torch.testing.assert_close(out[..., :5], expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_14_ties_round_to_even_and_nothing_is_added_to_the_sum(portable_backend):
+def test_14_ties_round_to_even_and_nothing_is_added_to_the_sum(backend):
     """Each mean is halfway between two bfloat16 numbers, so that the least bias shows."""
-    case = make_paged(portable_backend.device, [2])
+    case = make_paged(backend, [2])
     for first, even in ((128, 128), (129, 130)):
         out, _ = case.averaging(lambda t, first=first: first + t).run("hygon")
         assert (out == even).all()

@@ -70,7 +70,7 @@ struct Batch {
   }
 
   // Whether a query sees the key that lies so far behind its position.
-  FMLA_DEVICE bool sees(int behind) const { return behind <= left && -behind <= right; }
+  FMLA_DEVICE bool sees(int behind) const { return (behind <= left) & (-behind <= right); }
 
   // The page of a token within the sequence. A negative one is skipped; one past the cache is an
   // error.

@@ -1,12 +1,59 @@
-// Chooses the kernel of a paged-attention call.
-#include "common/arch.cuh"
+// Chooses the tiling and the kernel of a paged-attention call, and holds those for 8-bit caches.
+#include "paged/sm90/kernel.cuh"
 
 namespace fmla {
+namespace paged {
+namespace {
 
-size_t paged_scratch_bytes(const PagedAttentionParams&) { return 0; }
+// Costs count quarters of the time in which an SM gets a tile while all are reading. Those of the
+// products err on the high side: the remaining SMs can keep the memory busy, but not help to
+// multiply.
+constexpr int kReadCost = 4, kGroupProductsCost = 7, kWarpProductsCost = 12;
+constexpr int kItemCost = 4;
+constexpr int kLeastShare = 3 * kReadCost;
 
-void launch_paged(const PagedAttentionParams&, Stream) {
-  throw std::invalid_argument("there is no native kernel for this paged cache");
+// Where a token's heads lie side by side, a tile takes several, so that memory is read in longer
+// stretches. The choice changes the order of sums, so a call that may not split makes none.
+int head_bits(const PagedAttentionParams& p, bool split) {
+  const bool by_token =
+      p.table.page_size == 1 || p.keys.head_stride_bytes < p.keys.token_stride_bytes;
+  if (!split || !by_token || p.values.along_tokens) return 0;
+  return std::countr_zero(static_cast<uint32_t>(p.q.cache_heads | kGroupWarps));
+}
+
+Tiling tiling_of(const PagedAttentionParams& p, bool split, int products_cost) {
+  const int key_bytes = p.keys.channels * (p.format == Format::kPlain ? 2 : 1);
+  return {.tile_bits = std::countr_zero(static_cast<uint32_t>(tile_rows(key_bytes))),
+          .row_bits = std::countr_zero(uint32_t{kAttenders * kWarpRows}),
+          .few_rows = 2 * kWarpRows,
+          .head_bits = head_bits(p, split),
+          .item_cost = kItemCost,
+          .few_cost = Divisor(kReadCost),
+          .many_cost = Divisor(products_cost),
+          .least_share = std::max(kLeastShare, products_cost)};
+}
+
+}  // namespace
+
+Work work_of(const PagedAttentionParams& p, bool group_products) {
+  const int cost = group_products ? kGroupProductsCost : kWarpProductsCost;
+  return {p, tiling_of(p, p.scratch, cost), p.processors};
+}
+
+}  // namespace paged
+
+size_t paged_scratch_bytes(const PagedAttentionParams& p) {
+  return Work(p, paged::tiling_of(p, true, paged::kReadCost), p.processors).results.scratch_bytes();
+}
+
+void launch_paged(const PagedAttentionParams& p, Stream stream) {
+  using namespace paged;
+  if (p.format == Format::kE4m3) return launch_layouts<E4m3>(p, stream);
+  if (p.format == Format::kInt8) return launch_layouts<Int8>(p, stream);
+  if (p.format != Format::kPlain) {
+    throw std::invalid_argument("there is no native kernel for the format of this paged cache");
+  }
+  p.q.dtype == Dtype::kBfloat16 ? launch_bfloat16(p, stream) : launch_float16(p, stream);
 }
 
 }  // namespace fmla

@@ -22,7 +22,13 @@ class Kernels(NamedTuple):
     byte_formats: set[str]
 
 
-_KERNELS: dict[str, Kernels] = {}
+_KERNELS = {
+    "sm90": Kernels(
+        {(64, 64), (128, 128), (192, 128), (192, 192), (256, 256)},
+        {(128, 128)},
+        {"fp8_e4m3", "int8"},
+    ),
+}
 
 
 class Runs(NamedTuple):

@@ -1,0 +1,150 @@
+// What the warps of a paged-attention block have in common: the shape of a tile, the kernel's
+// arguments, and its shared memory.
+#pragma once
+
+#include <type_traits>
+
+#include "paged/scores.cuh"
+#include "paged/sm90/layouts.cuh"
+
+namespace fmla::paged {
+
+// A walker and the copiers make up the first warpgroup. The other two attend.
+constexpr int kCopiers = kGroupWarps - 1, kAttenders = 2 * kGroupWarps;
+constexpr int kWarps = kGroupWarps + kAttenders, kThreads = kWarps * kWarpSize;
+constexpr int kWarpRows = 16;      // query rows
+constexpr int kPassChannels = 64;  // of the output, that are held and written together
+constexpr int kPostedPieces = 4;
+constexpr int kAttenderRegisters = 224;
+
+// A tile is four units of rows, so that each warp of a warpgroup can take one. A unit has at least
+// 4 KiB of keys.
+constexpr int tile_rows(int key_bytes) { return key_bytes > kLineBytes ? 64 : 128; }
+
+template <class Number_, int kKeys, int kValues, template <int, int, int> class KeyLayout = Rows,
+          template <int, int, int> class ValueLayout = Rows>
+struct Shape {
+  using Number = Number_;  // of the cache
+  static constexpr bool kEncoded = std::is_same_v<Number, E4m3> || std::is_same_v<Number, Int8>;
+  using Element = std::conditional_t<kEncoded, Float16, Number>;  // of the products
+  static constexpr int kNumberBytes = kEncoded ? 1 : 2;
+  static constexpr int kKeyChannels = kKeys, kValueChannels = kValues;
+  static constexpr int kRows = tile_rows(kKeys * kNumberBytes), kUnitRows = kRows / kGroupWarps;
+  using Keys = KeyLayout<kRows, kKeys, kNumberBytes>;
+  using Values = ValueLayout<kRows, kValues, kNumberBytes>;
+  static constexpr int kKeyBytes = kRows * kKeys * kNumberBytes;
+  static constexpr int kValueBytes = kRows * kValues * kNumberBytes;
+
+  // The widest queries and sums leave a warpgroup's products no registers for their scores.
+  static constexpr bool kGroupProducts =
+      kKeys + kValues < 512 && !kEncoded && !Values::kAlongTokens;
+  static constexpr int kStages = kEncoded ? 5 : 192 * 1024 / (kKeyBytes + kValueBytes);
+  static_assert(kStages >= kCopiers, "or a copier could miss a whole phase of a stage");
+};
+
+struct Arguments {
+  Work work;
+  Scoring scoring;
+  Source keys, values;
+  CUtensorMap key_map, value_map;
+};
+
+// What a copier says about its tile.
+struct TileNote {
+  uint32_t present[128 / kWarpSize];  // a bit for each row. Absent rows are zeros in the tile
+  bool plain;                         // every score stands as it is
+  bool impossible;                    // a length or a page is out of range
+};
+
+// Entries that one side fills and the other drains, in order.
+template <int kEntries>
+struct Ring {
+  Barrier filled[kEntries], drained[kEntries];
+
+  class Cursor {
+   public:
+    FMLA_DEVICE int entry() const { return count_ >> 1; }
+    FMLA_DEVICE int phase() const { return count_ & 1; }
+
+    FMLA_DEVICE void advance(int entries = 1) {
+      count_ += 2 * entries;
+      if (count_ >= 2 * kEntries) count_ = (count_ - 2 * kEntries) ^ 1;
+    }
+
+   private:
+    int count_ = 0;
+  };
+
+  FMLA_DEVICE void init(int entry, int fillers, int drainers) {
+    if (entry < kEntries) filled[entry].init(fillers), drained[entry].init(drainers);
+  }
+
+  FMLA_DEVICE void wait_for_room(Cursor at) const { drained[at.entry()].wait(at.phase() ^ 1); }
+  FMLA_DEVICE void wait_for_contents(Cursor at) const { filled[at.entry()].wait(at.phase()); }
+
+  FMLA_DEVICE void release(Cursor& at) {
+    drained[at.entry()].arrive_for_warp();
+    at.advance();
+  }
+};
+
+// The walker's pieces, for all the other warps. One with no tiles ends the part.
+struct PieceQueue : Ring<kPostedPieces> {
+  Piece pieces[kPostedPieces];
+
+  FMLA_DEVICE void post(Cursor& at, const Piece& piece) {
+    wait_for_room(at);
+    if (lane_id() == 0) pieces[at.entry()] = piece;
+    filled[at.entry()].arrive_if(lane_id() == 0);
+    at.advance();
+  }
+
+  template <class Visit>
+  FMLA_DEVICE void for_each(Visit visit) {
+    for (Cursor at;; release(at)) {
+      wait_for_contents(at);
+      const Piece& piece = pieces[at.entry()];
+      if (uniform(piece.end_tile) == 0) return;
+      visit(piece);
+    }
+  }
+};
+
+// Where the attenders that have the same query rows add up their results.
+struct Exchange {
+  float4 sums[kAttenders][kWarpRows][kPassChannels / 4];
+  float2 softmax[kAttenders][kWarpRows];  // max and sum
+};
+
+template <class Shape>
+struct Memory {
+  struct alignas(1024) Tile {
+    std::byte keys[Shape::kKeyBytes], values[Shape::kValueBytes];
+  };
+  struct alignas(16) TokenScales {
+    float keys[Shape::kEncoded ? Shape::kRows : 1], values[Shape::kEncoded ? Shape::kRows : 1];
+  };
+  using Stages = Ring<Shape::kStages>;
+
+  Tile tiles[Shape::kStages];
+  Exchange exchange;
+  TokenScales scales[Shape::kStages];
+  TileNote notes[Shape::kStages];
+  Stages stages;
+  PieceQueue queue;
+  PartStart start;
+  int64_t warp_sums[kWarps];
+};
+
+// The units of a tile go to the heads of its item in turn, and then on along the tokens.
+template <class Shape>
+FMLA_DEVICE int token_at(const Piece& piece, int tile, uint32_t row) {
+  constexpr int kUnit = Shape::kUnitRows;
+  return (tile << piece.token_bits) + (row / kUnit >> piece.item.head_bits) * kUnit + row % kUnit;
+}
+
+FMLA_DEVICE int head_of_unit(const Item& item, int unit) {
+  return unit & ((1 << item.head_bits) - 1);
+}
+
+}  // namespace fmla::paged

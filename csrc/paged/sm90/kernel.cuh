@@ -1,0 +1,114 @@
+// Paged attention on Hopper: one block to an SM, for one part of the line.
+//
+//     walker -> pieces -> three copiers -> tiles -> eight attenders
+//
+// Copies run on across pieces, so memory stays busy while results are written. A decode is bound by
+// memory. A prefill is bound by the products, and runs beside the decodes on other SMs.
+#pragma once
+
+#include "paged/sm90/attender.cuh"
+#include "paged/sm90/copier.cuh"
+
+namespace fmla::paged {
+
+FMLA_DEVICE void walk(const Work& work, const PartStart& start, PieceQueue& queue) {
+  PieceQueue::Cursor at;
+  work.walk(blockIdx.x, start, lane_id() == 0, [&](const Piece& piece) { queue.post(at, piece); });
+  queue.post(at, {});
+}
+
+template <class Shape>
+FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) {
+  typename Memory<Shape>::Stages::Cursor stage;
+  memory.queue.for_each([&](const Piece& piece) {
+    if constexpr (Shape::kGroupProducts) {
+      if (any_lane(!args.work.has_few_rows(piece.item.request))) {
+        return Attender<Shape, GroupProducts<Shape>>(args, memory, piece, warp).run(stage);
+      }
+    }
+    Attender<Shape, WarpProducts<Shape>>(args, memory, piece, warp).run(stage);
+  });
+}
+
+template <class Shape>
+__global__ void __launch_bounds__(kThreads, 1)
+    paged_kernel(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(1024) std::byte shared[];
+  auto& memory = *static_cast<Memory<Shape>*>(held_in_register(shared));
+  static_assert(sizeof(memory) <= kSharedBytes, "exceeds Hopper's shared memory per block");
+
+  const int warp = warp_id();
+  if (elect_lane()) {
+    memory.stages.init(warp, Copier<Shape>::kArrivals, kAttenders);
+    memory.queue.init(warp, 1, kCopiers + kAttenders);
+    fence_for_async_units();
+    if (warp == kWarps - 2 && args.keys.boxes) prefetch_map(args.key_map);
+    if (warp == kWarps - 1 && args.values.boxes && args.values.has_long_lines())
+      prefetch_map(args.value_map);
+  }
+  sync_warp();
+  warm_arguments(args);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  args.work.find(blockIdx.x, memory.start, memory.warp_sums);
+  __syncthreads();
+
+  constexpr int kLaunched = 65536 / kThreads / 8 * 8;
+  if (warp < kGroupWarps) {
+    set_registers<kLaunched, 3 * kLaunched - 2 * kAttenderRegisters>();
+    if (warp == kCopiers) {
+      walk(args.work, memory.start, memory.queue);
+    } else {
+      Copier<Shape>(args, memory).run(warp);
+    }
+  } else {
+    set_registers<kLaunched, kAttenderRegisters>();
+    attend(args, memory, warp - kGroupWarps);
+  }
+}
+
+// The line of a call. `group_products` is that of its Shape.
+Work work_of(const PagedAttentionParams& p, bool group_products);
+
+template <class Shape>
+void launch_shape(const PagedAttentionParams& p, Stream stream) {
+  Arguments args{work_of(p, Shape::kGroupProducts), Scoring(p)};
+  args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
+  args.values = Shape::Values::describe(args.value_map, p.values, p);
+  const ItemResults& results = args.work.results;
+  launch<paged_kernel<Shape>>(
+      {.grid = dim3(results.parts), .threads = kThreads, .shared_bytes = sizeof(Memory<Shape>)},
+      args, stream);
+  if (results.records) launch_combine(results, stream);
+}
+
+// Every layout has a kernel at a width of 128.
+template <class Number>
+void launch_layouts(const PagedAttentionParams& p, Stream stream) {
+  if (p.keys.channels != 128 || p.values.channels != 128) {
+    throw std::invalid_argument("there is no native kernel for the widths of this paged cache");
+  }
+  if (!p.values.along_tokens) return launch_shape<Shape<Number, 128, 128>>(p, stream);
+  if (p.keys.channel_stride_bytes == kRunBytes) {
+    return launch_shape<Shape<Number, 128, 128, Rows, Columns>>(p, stream);
+  }
+  launch_shape<Shape<Number, 128, 128, Packed, Columns>>(p, stream);
+}
+
+template <class Number>
+void launch_widths(const PagedAttentionParams& p, Stream stream) {
+  const auto has = [&](int keys, int values) {
+    return !p.values.along_tokens && p.keys.channels == keys && p.values.channels == values;
+  };
+  if (has(64, 64)) return launch_shape<Shape<Number, 64, 64>>(p, stream);
+  if (has(192, 128)) return launch_shape<Shape<Number, 192, 128>>(p, stream);
+  if (has(192, 192)) return launch_shape<Shape<Number, 192, 192>>(p, stream);
+  if (has(256, 256)) return launch_shape<Shape<Number, 256, 256>>(p, stream);
+  launch_layouts<Number>(p, stream);
+}
+
+// Each is compiled apart.
+void launch_bfloat16(const PagedAttentionParams& p, Stream stream);
+void launch_float16(const PagedAttentionParams& p, Stream stream);
+
+}  // namespace fmla::paged

@@ -1,0 +1,218 @@
+// How the keys or the values of a tile lie in shared memory, and how they get there. Each layout
+// follows its cache's, so that the copy engine moves long lines. Lanes copy what the engine cannot.
+//
+// The copy functions take 32 rows of a tile, a row being one token of one head. Each lane gives the
+// slot of one row.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "common/sm90/planes.cuh"
+#include "paged/batch.cuh"
+
+namespace fmla::paged {
+
+constexpr int kRunBytes = 16, kLineBytes = 128, kLineRuns = kLineBytes / kRunBytes;
+constexpr int kStepTokens = 16;  // what one product sums over, and what a box of rows holds
+
+struct Source {
+  Pages pages;
+  bool boxes = false;    // whether the copy engine can take a tile in which every token is present
+  bool unpaged = false;  // pages of one token, in order: the map has them as its lines
+  int line_bits = 7;     // of the bytes in a line of Columns
+
+  // Whether boxes come through a tensor map. Shorter lines are copied with none, and not swizzled.
+  constexpr bool has_long_lines() const { return line_bits >= 6; }
+};
+
+// What a copy by the engine needs besides its addresses.
+struct Engine {
+  const CUtensorMap& map;
+  const Barrier& landed;
+  L2Policy policy;
+};
+
+inline Planes planes_of(const Pages& pages, const PagedAttentionParams& p, int64_t line_bytes,
+                        Axis lines) {
+  return {pages.data,
+          line_bytes,
+          lines,
+          {p.q.cache_heads, pages.head_stride_bytes},
+          {p.table.pages, pages.page_stride_bytes}};
+}
+
+// For runs along channels. Eight lanes take 128 bytes of a row; an absent row becomes zeros.
+template <class Layout>
+FMLA_DEVICE void copy_rows(const Pages& pages, uint32_t tile, int first_row, Slot slot,
+                           uint32_t present) {
+  const std::byte* const own = slot.in(pages);
+  const int lane = fresh_lane_id(), run = lane % kLineRuns;
+#pragma unroll 2
+  for (int row = lane / kLineRuns; row < kWarpSize; row += kWarpSize / kLineRuns) {
+    const std::byte* const source = pointer_from_lane(own, row) + run * pages.channel_stride_bytes;
+    const uint32_t target = tile + Layout::offset(first_row + row, run);
+#pragma unroll
+    for (int on = 0; on < Layout::kRuns; on += kLineRuns) {
+      copy_async(Layout::runs_on(target, on), source + on * pages.channel_stride_bytes,
+                 present >> row & 1);
+    }
+  }
+}
+
+// [128 bytes of channels][row][those bytes], swizzled. Warpgroup products can read it.
+template <int kRows, int kChannels, int kNumberBytes>
+struct Rows {
+  static constexpr bool kAlongTokens = false;
+  static constexpr int kRowBytes = kChannels * kNumberBytes, kRuns = kRowBytes / kRunBytes;
+  static constexpr int kChunkBytes = kRows * kLineBytes, kStepBytes = kStepTokens * kLineBytes;
+
+  // For a run of the first chunk.
+  static FMLA_DEVICE uint32_t offset(uint32_t row, uint32_t run) {
+    return row * kLineBytes + (run ^ row % 8) * kRunBytes;
+  }
+
+  // The address so many runs on. The two numbers of runs have no bit in common.
+  static FMLA_DEVICE uint32_t runs_on(uint32_t address, int runs) {
+    return (address ^ runs % kLineRuns * kRunBytes) + runs / kLineRuns * kChunkBytes;
+  }
+
+  static Source describe(CUtensorMap& map, const Pages& pages, const PagedAttentionParams& p) {
+    Source source{.pages = pages, .unpaged = !p.table.ids.data && p.table.page_size == 1};
+    Planes planes = planes_of(pages, p, kRowBytes, {p.table.page_size, pages.token_stride_bytes});
+    if (source.unpaged) std::swap(planes.lines, planes.pages);
+    source.boxes = pages.channel_stride_bytes == kRunBytes &&
+                   (source.unpaged || p.table.page_size % kStepTokens == 0) &&
+                   encode_planes(map, planes, {kLineBytes, kStepTokens, true});
+    return source;
+  }
+
+  static FMLA_DEVICE void copy_boxes(const Source& source, uint32_t tile, int row, Slot slot,
+                                     const Engine& engine) {
+    if (row % kStepTokens) return;
+    const int line = source.unpaged ? slot.page : slot.place, page = source.unpaged ? 0 : slot.page;
+#pragma unroll
+    for (int chunk = 0; chunk < kRuns / kLineRuns; ++chunk) {
+      copy_box(tile + chunk * kChunkBytes + row * kLineBytes, engine.map,
+               PlaneOrigin{chunk * kLineBytes, line, slot.head, page}, engine.landed,
+               engine.policy);
+    }
+  }
+
+  static FMLA_DEVICE void copy_runs(const Source& source, uint32_t tile, int first_row, Slot slot,
+                                    uint32_t present) {
+    copy_rows<Rows>(source.pages, tile, first_row, slot, present);
+  }
+};
+
+// [16 rows][run][row][16 bytes], for x-packed keys.
+template <int kRows, int kChannels, int kNumberBytes>
+struct Packed {
+  static constexpr int kRuns = kChannels * kNumberBytes / kRunBytes;
+  static constexpr int kLine = kStepTokens * kRunBytes, kStepBytes = kRuns * kLine;
+
+  static FMLA_DEVICE uint32_t offset(uint32_t row, uint32_t run) {
+    return row / kStepTokens * kStepBytes + run * kLine + row % kStepTokens * kRunBytes;
+  }
+
+  static FMLA_DEVICE uint32_t runs_on(uint32_t address, int runs) { return address + runs * kLine; }
+
+  static Source describe(CUtensorMap& map, const Pages& pages, const PagedAttentionParams& p) {
+    const Planes planes = planes_of(pages, p, int64_t{p.table.page_size} * kRunBytes,
+                                    {kRuns, pages.channel_stride_bytes});
+    return {.pages = pages,
+            .boxes = pages.token_stride_bytes == kRunBytes &&
+                     p.table.page_size % kStepTokens == 0 &&
+                     encode_planes(map, planes, {kLine, kRuns, false})};
+  }
+
+  static FMLA_DEVICE void copy_boxes(const Source&, uint32_t tile, int row, Slot slot,
+                                     const Engine& engine) {
+    if (row % kStepTokens) return;
+    copy_box(tile + offset(row, 0), engine.map,
+             PlaneOrigin{slot.place * kRunBytes, 0, slot.head, slot.page}, engine.landed,
+             engine.policy);
+  }
+
+  static FMLA_DEVICE void copy_runs(const Source& source, uint32_t tile, int first_row, Slot slot,
+                                    uint32_t present) {
+    copy_rows<Packed>(source.pages, tile, first_row, slot, present);
+  }
+};
+
+// [line of tokens][channel][those tokens], for transposed and shuffled values. A line is as long as
+// the cache allows, from 16 to 128 bytes. Short ones come in one plain copy for all the channels,
+// and long ones in a swizzled box.
+template <int kRows, int kChannels, int kNumberBytes>
+struct Columns {
+  static constexpr bool kAlongTokens = true;
+  static constexpr int kRunTokens = kRunBytes / kNumberBytes;
+  static_assert(kRows * kNumberBytes == kLineBytes);
+
+  static FMLA_DEVICE uint32_t offset(const Source& source, uint32_t channel, uint32_t run) {
+    const uint32_t in_line = (1 << source.line_bits) - 1, byte = run * kRunBytes;
+    const uint32_t plain =
+        (byte & ~in_line) * kChannels + (channel << source.line_bits) + (byte & in_line);
+    return !source.has_long_lines() ? plain : plain ^ ((plain / kLineBytes * kRunBytes) & in_line);
+  }
+
+  static Source describe(CUtensorMap& map, const Pages& pages, const PagedAttentionParams& p) {
+    const int64_t page_bytes = int64_t{p.table.page_size} * kNumberBytes;
+    const int line =
+        pages.token_stride_bytes == kRunBytes ? std::gcd(page_bytes, kLineBytes) : kRunBytes;
+    Source source{.pages = pages, .line_bits = std::countr_zero(static_cast<uint32_t>(line))};
+    const Planes planes = planes_of(pages, p, page_bytes, {kChannels, pages.channel_stride_bytes});
+    source.boxes = !source.has_long_lines() ? pages.channel_stride_bytes == line
+                                            : encode_planes(map, planes, {line, kChannels, true});
+    return source;
+  }
+
+  static FMLA_DEVICE void copy_boxes(const Source& source, uint32_t tile, int row, Slot slot,
+                                     const Engine& engine) {
+    const int byte = row * kNumberBytes;
+    if (byte & ((1 << source.line_bits) - 1)) return;
+    const uint32_t target = tile + byte * kChannels;
+    if (!source.has_long_lines()) {
+      slot.place /= kRunTokens;
+      copy_bulk(target, slot.in(source.pages), kChannels << source.line_bits, engine.landed,
+                engine.policy);
+    } else {
+      copy_box(target, engine.map, PlaneOrigin{slot.place * kNumberBytes, 0, slot.head, slot.page},
+               engine.landed, engine.policy);
+    }
+  }
+
+  // The lanes of a run's tokens share its channels. Its present tokens are consecutive.
+  static FMLA_DEVICE void copy_runs(const Source& source, uint32_t tile, int first_row, Slot slot,
+                                    uint32_t present) {
+    const int first_channel = lane_id() % kRunTokens, first_lane = lane_id() - first_channel;
+    const uint32_t in_run = present >> first_lane & ((1 << kRunTokens) - 1);
+    const int skipped = in_run ? __ffs(in_run) - 1 : 0, end = 32 - __clz(in_run);
+    const int run = (first_row + first_lane) / kRunTokens;
+    slot.page = from_lane(slot.page, first_lane + skipped), slot.place /= kRunTokens;
+    const std::byte* const channels = slot.in(source.pages);
+#pragma unroll 2
+    for (int channel = first_channel; channel < kChannels; channel += kRunTokens) {
+      copy_async_first(tile + offset(source, channel, run),
+                       channels + channel * source.pages.channel_stride_bytes, end * kNumberBytes);
+    }
+    if (!any_lane(skipped)) return;
+
+    // A window begins within this run, and what lies before it may be NaN.
+    commit_copies();
+    wait_copies<0>();
+    const auto kept = [&](int word) {
+      const int bytes = min(max(skipped * kNumberBytes - 4 * word, 0), 4);
+      return static_cast<uint32_t>(uint64_t{0xffffffff} << 8 * bytes);
+    };
+#pragma unroll 1
+    for (int channel = first_channel; channel < kChannels; channel += kRunTokens) {
+      const uint32_t at = tile + offset(source, channel, run);
+      const uint4 v = load_shared(at);
+      store_shared(at, uint4{v.x & kept(0), v.y & kept(1), v.z & kept(2), v.w & kept(3)});
+    }
+    fence_for_async_units();
+  }
+};
+
+}  // namespace fmla::paged

@@ -1,0 +1,142 @@
+"""The paths of the native paged kernels: each width, layout, format and way to share a tile."""
+
+import pytest
+import torch
+
+from .cases import each, each_mask, random_lengths
+from .layouts import interleaved, moved, padded
+from .paged_cases import each_call, laid_out, make_paged, per_head
+from .storage import Stored
+
+WIDTHS = [(64, 64), (128, 128), (192, 128), (192, 192), (256, 256)]
+# With a group of 4, these queries make up to 16, 32, 64 and 128 rows, and several blocks of them.
+MIXED = {"lengths": [300, 0, 150, 333, 90, 260, 17], "queries": [1, 2, 7, 13, 30, 70, 0]}
+each_8_bit_format = each("format", ["e4m3fn", "int8"])
+
+
+def all_options(device, heads=8):
+    slopes, sinks = per_head(device, 0.001, 0.03, heads), per_head(device, -1, 3, heads)
+    return {"window_left": 141, "cap": 2.5, "slopes": slopes, "sinks": sinks}
+
+
+@each("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+def test_every_width_with_every_number_of_rows(native_backend, widths, dtype):
+    make_paged(native_backend, **MIXED, widths=widths, dtype=dtype).check()
+
+
+@each_mask
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+def test_every_width_with_all_options(native_backend, widths, causal):
+    options = all_options(native_backend.device)
+    make_paged(native_backend, **MIXED, widths=widths, causal=causal, **options).check("batch_hnd")
+
+
+@each("queries", [1, 5])
+@pytest.mark.parametrize("heads", [(1, 1), (18, 3), (12, 6), (28, 4), (32, 8), (64, 1)], ids=str)
+def test_heads_that_share_a_tile(native_backend, heads, queries):
+    options = {"sinks": per_head(native_backend.device, -1, 3, heads[0]), "heads": heads}
+    make_paged(native_backend, [700, 3, 130], queries, **options).check()
+
+
+@each("page_size", [1, 5, 8, 48, 256])
+@each("format", ["bf16", "e4m3fn"])
+def test_pages_of_any_size(native_backend, format, page_size):
+    options = {"heads": (8, 4), "format": format, "scales": "head", "page_size": page_size}
+    make_paged(native_backend, [300, 77], [1, 40], **options).check()
+
+
+@each_call("batch", "hygon", "asm")
+@each("dtype", [torch.bfloat16, torch.float16])
+@each_8_bit_format
+def test_8_bit_caches_in_every_layout(native_backend, call, format, dtype):
+    batch = {"lengths": [400, 37], "queries": 6} if call == "hygon" else MIXED
+    scales = "token" if call == "asm" else "head"
+    make_paged(native_backend, **batch, format=format, scales=scales, dtype=dtype).check(call)
+
+
+@each_call("hygon", "asm")
+@each("runs", [1, 2, 3, 4, 8, 16])
+@pytest.mark.parametrize(("format", "run"), [("bf16", 8), ("fp16", 8), ("int8", 16)])
+def test_values_along_tokens_in_pages_of_any_size(native_backend, call, format, run, runs):
+    dtype = torch.float16 if format == "fp16" else torch.bfloat16
+    options = {"format": format, "dtype": dtype, "page_size": run * runs}
+    make_paged(native_backend, [390, 21], 11 if runs % 2 else 2, **options).check(call)
+
+
+@each("format", ["bf16", "e4m3fn"])
+@each("evicted", [1, 130, 143])
+def test_a_window_that_begins_within_a_run_of_tokens(native_backend, format, evicted):
+    case = make_paged(native_backend, [300], format=format, window_left=299 - evicted)
+    exact = case.exact()
+    before = tuple(index[:evicted] for index in case.places(0))
+    for stored in (case.keys, case.values):
+        stored.data.view(torch.uint8)[before] = 0xFF  # NaN in both formats
+    case.check("hygon", exact)
+
+
+@each("size", [1e-12, -1.0, 1e12])
+@each_8_bit_format
+def test_token_scales_of_any_size(native_backend, format, size):
+    case = make_paged(native_backend, [500, 40], format=format, scales="token")
+    spread = torch.logspace(-4, 4, case.v_scale.shape[1], device=case.q.device)[:, None]
+    case = case.but(v_scale=case.v_scale * spread * size)
+    case.but(q=case.q * size, k_scale=case.k_scale / size).check("asm", normal=False)
+
+
+def test_a_large_token_scale_hides_nothing_from_rows_that_do_not_see_it(native_backend):
+    case = make_paged(native_backend, [40], 3, format="int8", scales="token")
+    case.v_scale[tuple(index[-1] for index in case.places(0))] = 1e20
+    case.check("asm", normal=False)
+
+
+@each("alone", ["k_scale", "v_scale"])
+@each("other", [None, 0.03])
+def test_token_scales_for_one_cache_only(native_backend, alone, other):
+    case = make_paged(native_backend, [200, 9], format="e4m3fn", scales="token")
+    other = other and torch.tensor([other], device=case.q.device)
+    case = case.but(**{"k_scale": other, "v_scale": other, alone: getattr(case, alone)})
+    case.but(q=case.q / 32 if case.k_scale is None else case.q).check("asm")
+
+
+def test_zero_nan_and_subnormal_codes(native_backend):
+    case = make_paged(native_backend, [1], format="e4m3fn").but(v_scale=None)
+    codes = torch.zeros_like(case.values.data, dtype=torch.uint8)
+    codes[..., :5] = torch.tensor([0x00, 0x38, 0x80, 0x7F, 0x01])
+    out, _ = case.but(values=Stored(codes.view(case.values.data.dtype), "e4m3fn")).run("batch")
+    expected = out.new_tensor([0, 1, 0, torch.nan, 2**-9]).expand(1, 1, 8, 5)
+    torch.testing.assert_close(out[..., :5], expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_strided_caches_and_unaligned_queries(native_backend):
+    case = make_paged(native_backend, [170, 20], [2, 1])
+    cache = moved(case.keys.data, interleaved(0)), moved(case.values.data, padded(3, 8, 16))
+    case.check(case.run("batch", q=moved(case.q, padded(2, 1, 2)), kv_cache=cache))
+
+
+def test_many_short_requests(native_backend):
+    make_paged(native_backend, random_lengths(500, 20), heads=(8, 4)).check()
+
+
+def test_a_long_unpaged_prefill(native_backend):
+    options = {"heads": (4, 4), "widths": (192, 128)}
+    make_paged(native_backend, [700, 45], [600, 45], **options).check("varlen")
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"widths": (72, 72)}, "no native kernel for widths of 72/72"),
+        ({"widths": (256, 256), "format": "int8"}, "no native kernel for widths of 256/256"),
+    ],
+)
+def test_what_has_no_kernel_is_refused_with_the_reason(native_backend, options, reason):
+    with pytest.raises(ValueError, match=reason):
+        make_paged(native_backend, [20], **options).run("batch")
+
+
+def test_a_cache_that_is_not_aligned_is_refused(native_backend):
+    case = make_paged(native_backend, [20])
+    keys = moved(laid_out(case.keys.data, "NHD"), padded(3, 1, 0))
+    with pytest.raises(ValueError, match="aligned runs of 16 bytes"):
+        case.run("batch", kv_cache=(keys, case.values.data))
