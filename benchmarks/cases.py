@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from .dense import DenseCase
+from .paged import PagedCase
 from .prefill import PrefillCase
 from .sparse import SparseCase
 from .workload import Case
@@ -15,6 +16,7 @@ KINDS: dict[str, Callable[[str], Case]] = {
     "dense": DenseCase.parse,
     "sparse": SparseCase.parse,
     "prefill": PrefillCase.parse,
+    "paged": PagedCase.parse,
 }
 
 
@@ -79,6 +81,19 @@ GROUPS = {
         "h 64, s_q 4096, s_kv 32768, top-k 512, d 512",
         "h 16, s_q 4096, s_kv 32768, top-k 2048",
     ),
+    "paged": _rows(
+        "paged",
+        "h 32/8, d 128, s_q 1, b 64, len ~4096, page 16",
+        "h 64/8, d 128, s_q 4, b 32, len ~8192, page 64",
+        "h 8/1, d 128, s_q 1, b 128, len ~2048, page 16",
+        "h 32/8, d 128, s_q 1, b 1, len 32768, page 16",
+        "h 64/8, d 64, s_q 1, b 64, len ~4096, page 16",
+        "h 16/8, d 256, s_q 1, b 32, len ~4096, page 64",
+        "h 32/8, d 128, s_q 1, b 64, len ~4096, page 16, FP8",
+        "h 32/8, d 128, s_q 1, b 64, len ~4096, page 16, prefill 1024",
+        "h 32/8, d 128, s_q 1, b 64, len ~4096, page 64, Hygon",
+        "h 32/8, d 128, s_q 1, b 64, len ~4096, page 16, AITER",
+    ),
 }
 
 SWEEPS = {"batch": [2**n for n in range(9)], "length": [2**n for n in range(8, 18)]}
@@ -123,7 +138,8 @@ def _matches(text: str, patterns: Sequence[str]) -> bool:
 def parse(text: str) -> Case:
     """A case from its label, whose keys tell its kind unless a kind and a colon come first."""
     kind, _, label = text.rpartition(":")
-    implied = "prefill" if "s_kv" in label else "sparse" if "top-k" in label else "dense"
+    marks = {"s_kv": "prefill", "top-k": "sparse", "/": "paged"}
+    implied = next((marked for mark, marked in marks.items() if mark in label), "dense")
     kind = kind.strip() or implied
     if kind not in KINDS:
         raise ValueError(f"the kind of a shape must be one of {', '.join(KINDS)}, got {kind!r}")

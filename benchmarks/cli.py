@@ -33,7 +33,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=[],
         metavar="NAME",
-        help="narrow, wide, small, fp8, sparse-wide, sparse-narrow, prefill; or dense, sparse",
+        help="narrow, wide, small, fp8, sparse-wide, sparse-narrow, prefill, paged; "
+        "or dense, sparse",
     )
     add.add_argument(
         "--cases", nargs="+", default=[], metavar="WORDS", help='such as: "h 128, b 1" "page 16"'
@@ -44,7 +45,9 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help='a case of your own; repeatable. Dense: "h 20, s_q 3, b 37, len ~5000, page 16", with '
         '", fp8" for an FP8 q and cache or ", fp8 cache" for a bf16 q. Sparse decode: "h 20, b 37, '
-        'top-k 128 + 512 extra, V4". Prefill: "h 20, s_q 999, s_kv 5000, top-k 512, d 512"',
+        'top-k 128 + 512 extra, V4". Prefill: "h 20, s_q 999, s_kv 5000, top-k 512, d 512". '
+        'Paged: "h 28/4, d 192/128, b 37, len ~5000, page 16, prefill 999", with ", FP8", '
+        '", Hygon" or ", AITER" for other caches',
     )
     add.add_argument("--sweep", choices=cases.SWEEPS, help="vary this in the cases chosen")
     add.add_argument(

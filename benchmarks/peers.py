@@ -16,7 +16,7 @@ FLASH_MLA = "FlashMLA"
 FLASH_MLA_FP8 = "FlashMLA FP8"  # a library of its own, whose times count as FlashMLA's
 FA3 = "FA3"
 PLAIN = "PyTorch"
-OUR_BF16 = "our bf16"  # no peer: a case that races it stays out of every mean
+OUR_BF16, OUR_NHD = OUR_OWN = "our bf16", "our NHD"  # no peers: their cases are in no mean
 
 
 class FlashMlaOps:

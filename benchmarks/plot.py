@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .peers import FA3, FLASH_MLA, OUR_BF16, PLAIN
+from .peers import FA3, FLASH_MLA, OUR_BF16, OUR_NHD, PLAIN
 from .results import OURS, CaseResult, Run, mean_lead
 
 _COLOURS = {
@@ -15,6 +15,7 @@ _COLOURS = {
     FA3: "#009e73",
     PLAIN: "#999999",
     OUR_BF16: "#56b4e9",
+    OUR_NHD: "#cc79a7",
 }
 _NAMES = {OURS: "flash_mla_rocm", FA3: "FlashAttention-3"}
 

@@ -54,7 +54,9 @@ def _cases(run: Run) -> str:
         rows += [_case_row(result, list(errors), peers) for result in results]
     if len(run.groups()) > 1:
         rows.append(summary(f"all {sum(r.counted for r in run.cases)} cases", run.cases))
-    aside = "" if all(r.counted for r in run.cases) else "\n(): over our own bf16; in no mean."
+    aside = (
+        "" if all(r.counted for r in run.cases) else "\n(): over our own bf16 or NHD; in no mean."
+    )
     return (
         f"{_table(rows)}\n"
         "lead: the fastest peer's time / ours; for a group, the geometric mean. "

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from .peers import OUR_BF16
+from .peers import OUR_OWN
 from .workload import Cost
 
 OURS = "ours"
@@ -40,7 +40,7 @@ class CaseResult:
     @property
     def counted(self) -> bool:
         """Whether it belongs in a mean lead: a race against ourselves does not."""
-        return OUR_BF16 not in self.peer_us and OUR_BF16 not in self.left_out
+        return {*self.peer_us, *self.left_out}.isdisjoint(OUR_OWN)
 
     @property
     def lead(self) -> float | None:

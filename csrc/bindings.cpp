@@ -99,7 +99,7 @@ void read(py::handle source, Positions& p) { read_fields(source, p.left, p.right
 
 void read(py::handle source, PagedAttentionParams& p) {
   read_fields(source, p.q, p.options, p.positions, p.format, p.keys, p.values, p.table, p.ragged,
-              p.requests, p.processors, p.scratch);
+              p.requests, p.base_2, p.processors, p.scratch);
 }
 
 template <class... Fields>

@@ -161,6 +161,7 @@ struct PagedAttentionParams {
   PageTable table;
   Ragged ragged;  // without page_starts
   int requests;
+  bool base_2;         // of q.lse, which is then -inf for a row with no keys
   int processors;      // SMs or CUs
   std::byte* scratch;  // paged_scratch_bytes() of it, or null if no request may be split
 };

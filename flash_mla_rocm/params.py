@@ -5,6 +5,7 @@ csrc/params.h mirrors those that have native kernels.
 All tensors of one struct are on one device. Any stride may occur unless a field says otherwise.
 """
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -190,10 +191,16 @@ class PagedAttentionParams(NamedTuple):
     split: bool  # False: a row's bits do not depend on the other requests
     out: Tensor  # result: [b, s_q, h_q, d_v], of either 16-bit dtype, not empty
     lse: Tensor  # result: float32 [b, h_q, s_q]; base e, without the sink, +inf for no keys
+    base_2: bool = False  # lse is then base 2, -inf for no keys, and undefined outside requests
 
     @property
     def device_tensor(self) -> Tensor:
         return self.out
+
+    def rebase_lse(self) -> None:
+        """The last step of a backend that has written natural logs."""
+        if self.base_2:
+            self.lse.mul_(math.log2(math.e)).nan_to_num_(math.nan, -math.inf, -math.inf)
 
     @property
     def requests(self) -> int:

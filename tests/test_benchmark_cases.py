@@ -8,7 +8,7 @@ from benchmarks.dense import DenseCase
 from benchmarks.gathered import random_positions
 from benchmarks.measure import distance, relative_error
 from benchmarks.pools import PackedPool
-from benchmarks.results import Ceilings
+from benchmarks.results import CaseResult, Ceilings
 from benchmarks.workload import SCALE, Lengths, Unsupported, cold_layers
 from flash_mla_rocm.formats import PACKED
 
@@ -23,6 +23,7 @@ H100_FLOORS = {
     "sparse wide": [193.4, 48.3, 29.9, 0.8, 51.2],
     "sparse narrow": [27.8, 6.9, 8.2],
     "prefill": [3094.2, 3094.2, 364.0, 386.8],
+    "paged": [355.3, 374.8, 40.8, 42.3, 177.8, 352.1, 177.8, 360.6, 355.3, 355.3],
 }
 SMALL_SHAPES = [
     "h 4, s_q 3, b 5, len ~90",
@@ -34,6 +35,10 @@ SMALL_SHAPES = [
     "h 3, s_q 2, b 4, top-k 20 + 90 extra, len 70, V4",
     "h 3, s_q 5, s_kv 90, top-k 20",
     "h 3, s_q 5, s_kv 90, top-k 20, d 512",
+    "h 6/2, d 48/32, s_q 2, b 3, len ~90, prefill 40",
+    "h 6/2, d 32, b 3, len ~90, FP8",
+    "h 6/2, d 32, s_q 2, b 3, len ~90, Hygon",
+    "h 6/2, d 32, b 3, len ~90, prefill 5, AITER FP8",
 ]
 
 
@@ -60,7 +65,7 @@ def test_labels_are_shapes():
 
 def test_filters_match_whole_words():
     assert len(cases.select(["narrow", "dense wide"])) == 10
-    assert len(cases.select(patterns=["b 1"])) == 6
+    assert len(cases.select(patterns=["b 1"])) == 7
     assert len(cases.select(["small"], ["h 128, b 1", "skew"])) == 2
 
 
@@ -335,6 +340,42 @@ def test_fa3_plans_for_the_call_that_it_gets(played, index, splits):
     assert {call[name].dtype for name in ("cu_seqlens_q", "seqused_k", "page_table")} == {
         torch.int32
     }
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype"), [("", torch.bfloat16), (", FP8", torch.float8_e4m3fn)]
+)
+def test_fa3_gets_the_ragged_batch_of_a_paged_case(played, variant, dtype):
+    found, records = played
+    work = cases.parse(f"h 6/2, d 32, b 3, len 90, prefill 40{variant}").build(CPU, layers=2)
+    work.rivals(found)[0].prepare()[1]()
+    (plan,), (call,) = records["get_scheduler_metadata"], records["fwd"]
+    assert (plan["num_heads"], plan["num_heads_k"], plan["qkv_dtype"]) == (6, 2, dtype)
+    assert call["cu_seqlens_q"].tolist() == [0, 40, 41, 42]
+    assert call["max_seqlen_q"] == plan["max_seqlen_q"] == 40
+    assert call["q"].dtype == dtype and call["q"].bfloat16().equal(work.q)
+    assert all(map(same_view, (call["k"], call["v"]), work.layers[1]))
+
+
+@pytest.mark.parametrize("layout", ["Hygon", "AITER"])
+def test_other_layouts_race_our_nhd_call(played, layout):
+    work = cases.parse(f"h 6/2, d 32, b 3, len ~90, {layout}").build(CPU, layers=1)
+    (rival,) = work.rivals(played[0])
+    assert rival.name == peers.OUR_NHD and rival.prepare()[0]().equal(work.ours()[0]())
+    assert not CaseResult("paged", layout, 3, 90, 1, 1, 1.0, 2.0, {rival.name: 2.0}).counted
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [
+        ("h 6/4, b 1, len 9", "cache heads that divide them"),
+        ("h 6/, b 1, len 9", "h must be a positive integer"),
+        ("h 6/2, b 2, len 9, prefill 4, Hygon", "takes no prefill"),
+    ],
+)
+def test_impossible_paged_shapes(shape, words):
+    with pytest.raises(ValueError, match=words):
+        cases.parse(shape)
 
 
 def test_a_library_that_does_not_load_is_reported(tmp_path, monkeypatch):

@@ -196,7 +196,7 @@ def test_a_saved_run_is_reported_and_plotted(tmp_path, capsys, sweep):
 
 @pytest.mark.parametrize(
     ("arguments", "count"),
-    [([], 35), (["--groups", "wide", "--shape", SHAPE], 7), (["--sweep", "batch"], 18)],
+    [([], 45), (["--groups", "wide", "--shape", SHAPE], 7), (["--sweep", "batch"], 18)],
 )
 def test_list(capsys, arguments, count):
     assert cli.main(["--list", *arguments]) == 0

@@ -60,6 +60,10 @@ struct LatentPieces {
   FMLA_DEVICE Row row(int index) const { return r.grid.row(place, record.request, index); }
   FMLA_DEVICE const Vector<float>& sink() const { return r.options.sink; }
 
+  FMLA_DEVICE void store_statistics(const RunningSoftmax& softmax, const Row& row) const {
+    softmax.store_statistics(r.q, row);
+  }
+
   FMLA_DEVICE int first_row(int piece) const {
     const int parts_on = record.first_part + piece - place.part;
     return Partials::slot(blockIdx.x + parts_on * r.grid.blocks_per_part.value, piece == 0) *
@@ -94,6 +98,10 @@ struct ItemPieces {
   FMLA_DEVICE int row_of(uint32_t vector) const { return r.row_vectors.quotient(vector); }
   FMLA_DEVICE Row row(int index) const { return record.item.row(r.group, index); }
   FMLA_DEVICE const Vector<float>& sink() const { return r.sink; }
+
+  FMLA_DEVICE void store_statistics(const RunningSoftmax& softmax, const Row& row) const {
+    r.store_statistics(softmax, row);
+  }
 
   FMLA_DEVICE int first_row(int piece) const {
     return Partials::slot(record.first_part + piece, piece == 0) * r.slot_rows;
@@ -184,7 +192,7 @@ FMLA_DEVICE void merge(const Pieces& from) {
     if constexpr (kVectors == 1) fold_ways(columns, softmax, sums[0]);
 
     if (way > 0 || !row.live) continue;
-    if (column == 0) softmax.store_statistics(from.r.q, row);
+    if (column == 0) from.store_statistics(softmax, row);
     for_each(sums, [&](float& sum) { sum *= softmax.normaliser(sink); });
     uint4* const out = reinterpret_cast<uint4*>(row.in(from.r.q.out)) + column;
 #pragma unroll

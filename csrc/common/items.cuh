@@ -1,7 +1,7 @@
 // The query rows of an item of paged attention, and where their whole and partial results go.
 #pragma once
 
-#include "common/rows.cuh"
+#include "common/softmax.cuh"
 
 namespace fmla {
 
@@ -35,6 +35,7 @@ struct ItemRecord {
 struct ItemResults {
   Queries q;
   Vector<float> sink;
+  bool base_2;
   Divisor group;
   Divisor row_vectors;  // of 8 channels, in a value
   int parts;
@@ -46,6 +47,7 @@ struct ItemResults {
   ItemResults(const PagedAttentionParams& p, int part_count, int most_indices)
       : q(p.q),
         sink(p.options.sink),
+        base_2(p.base_2),
         group(p.q.group),
         row_vectors(p.values.channels / 8),
         parts(part_count),
@@ -54,6 +56,11 @@ struct ItemResults {
     pieces = reinterpret_cast<float*>(p.scratch);
     piece_lse = pieces + all_rows() * p.values.channels;
     records = reinterpret_cast<ItemRecord*>(piece_lse + all_rows());
+  }
+
+  FMLA_DEVICE void store_statistics(const RunningSoftmax& softmax, const Row& row) const {
+    if (!base_2) return softmax.store_statistics(q, row);
+    *row.in(q.lse) = softmax.log2_sum();
   }
 
   size_t scratch_bytes() const {

@@ -63,7 +63,7 @@ class RowTarget {
 
   FMLA_DEVICE void store_statistics(const RunningSoftmax& softmax) const {
     if (whole_) {
-      softmax.store_statistics(results_.q, row_);
+      results_.store_statistics(softmax, row_);
     } else {
       results_.piece_lse[at_] = softmax.log2_sum();
     }

@@ -1,6 +1,5 @@
 """FlashInfer's BatchAttention: any mix of prefill and decode, planned once for all layers."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -201,9 +200,9 @@ class BatchAttention(traced.Findable):
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
             self._captured[id(plan)] = plan
         table = PageTable(batch.ids, page_starts, lengths)
-        call.attend(query, kv, table, scoring, out, lse, plan.split)
-        written = lse[: batch.tokens].mul_(math.log2(math.e))
-        written.nan_to_num_(torch.nan, posinf=-torch.inf, neginf=-torch.inf)
+        planned = slice(batch.tokens)
+        query = query._replace(q=q[planned])
+        call.attend(query, kv, table, scoring, out[planned], lse[planned], plan.split, base_2=True)
         return out, lse
 
     def _cache(self, kv_cache: object, query: call.Queries, plan: _Plan) -> tuple[Pages, Pages]:

@@ -92,6 +92,7 @@ def attend(
     out: Tensor,
     lse: Tensor | None = None,
     split: bool = True,
+    base_2: bool = False,
 ) -> None:
     """Runs a checked call. `out` and `lse` have the token and head axes of `query.q`."""
     if not (query.requests and out.numel()):
@@ -104,4 +105,6 @@ def attend(
         q, out, lse = q.unsqueeze(axis), out.unsqueeze(axis), lse.unsqueeze(axis)
     # No request has more queries than q, and a loose bound would only add idle blocks.
     most = q.shape[1] if starts is None else min(query.most, q.shape[1])
-    backends.run(PagedAttentionParams(q, starts, most, *kv, table, scoring, split, out, lse.mT))
+    backends.run(
+        PagedAttentionParams(q, starts, most, *kv, table, scoring, split, out, lse.mT, base_2)
+    )

@@ -113,7 +113,8 @@ def _pages(pages: Pages) -> Struct:
 
 
 def run(extension: Any, params: PagedAttentionParams) -> None:
-    q, query_starts, most, keys, values, (ids, starts, lengths), scoring, split, out, lse = params
+    q, query_starts, most, keys, values, table, scoring, split, out, lse, base_2 = params
+    ids, starts, lengths = table
     launch = Launch(extension, out)
     target, results = launch.results(out, lse)
     heads, pages = keys.heads, min(len(keys.data), INT32_MAX)
@@ -129,6 +130,7 @@ def run(extension: Any, params: PagedAttentionParams) -> None:
         (rows, _address(starts), _address(lengths), pages, keys.page_size),
         None if query_starts is None else (query_starts.data_ptr(), 0, q.shape[1]),
         params.requests,
+        base_2,
         hardware(out.device).processors,
     )
     scratch = lse.new_empty(extension.paged_scratch_bytes((*struct, 0)) // 4) if split else None

@@ -31,6 +31,7 @@ def paged_attention(params: PagedAttentionParams) -> None:
     for request in _requests(params):
         for first in range(0, len(request.queries), step):
             _attend(params, request, first, min(first + step, len(request.queries)))
+    params.rebase_lse()
 
 
 def _requests(params: PagedAttentionParams) -> Iterator[Request]:

@@ -88,3 +88,5 @@ def describe(params: Params) -> str:
 
 def run(params: Params) -> None:
     _launcher().run(params)
+    if isinstance(params, PagedAttentionParams):
+        params.rebase_lse()
