@@ -1,6 +1,7 @@
 """Executes calls on the emulator, and prints the kernels that each reached."""
 
 import argparse
+import fnmatch
 import importlib
 import sys
 import time
@@ -11,8 +12,9 @@ import pytest
 from build_support import BuildError
 from flash_mla_rocm import use_backend
 
-from . import counts, gpu, suite
+from . import binary, counts, gpu, suite
 from .kernel import LDS_BYTES
+from .toolchain import built_extension
 
 STAND_INS = {"native": ".runtime", "triton": ".driver"}
 
@@ -22,33 +24,45 @@ def passes(call):
     try:
         call()
         assert counts.launches, "no kernel ran on the emulator"
+        spilling = {launch.kernel for launch in counts.launches if launch.scratch_bytes}
+        assert not spilling, f"kernels that spill: {spilling}"
     except (Exception, pytest.fail.Exception):
         traceback.print_exc()
         return False
     return True
 
 
+def kernels_built(arch):
+    return set(map(binary.demangled, binary.code_objects(built_extension(arch), arch)))
+
+
 def run_calls(arch, backend, names):
     from .calls import CALLS  # only now, since the tests that it uses look at the hardware
 
-    if unknown := [name for name in names if name not in CALLS[backend]]:
+    if unknown := [name for name in names if not fnmatch.filter(CALLS[backend], name)]:
         return f"error: {backend} has no case {unknown[0]}, but: {' '.join(CALLS[backend])}"
-    status = 0
-    for name in names or CALLS[backend]:
+    chosen = [each for name in names or "*" for each in fnmatch.filter(CALLS[backend], name)]
+    status, reached = 0, set()
+    for name in chosen:
         start = time.process_time()
         with use_backend(backend):
             passed = passes(CALLS[backend][name])
         status |= not passed
+        reached |= {launch.kernel for launch in counts.launches}
         kernels = sorted({launch.kernel.partition("<")[0] for launch in counts.launches})
         outcome = f"{'ok' if passed else 'FAILED':7}{time.process_time() - start:4.0f} s"
         print(f"{arch} {backend} {name:26}{outcome}  {' '.join(kernels)}", flush=True)
+    if backend == "native" and not names and (missed := kernels_built(arch) - reached):
+        return f"error: no case executes {', '.join(sorted(missed))}"
     return status
 
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.cdna", description=__doc__)
     parser.add_argument("arch", choices=LDS_BYTES)
-    parser.add_argument("cases", nargs="*", help="names in tests/cdna/calls.py (default: all)")
+    parser.add_argument(
+        "cases", nargs="*", help="names or patterns, such as 'count-*' (default: all)"
+    )
     parser.add_argument("--backend", choices=STAND_INS, default="triton")
     parser.add_argument(
         "--suite",

@@ -21,6 +21,7 @@ from ..test_merge import assert_merged, make_states
 from ..test_paged_writers import check_token_scales, check_writer
 from ..test_schedule import check_plan
 from . import gpu, kernel
+from .budgets import BUDGETS
 from .memory import Fault
 
 CPU = torch.device("cpu")
@@ -130,6 +131,12 @@ def with_shorter_tensors():
             dense()
 
 
+def over_budget():
+    """Triton's four waves each repeat Q K^T, which the counts must notice."""
+    with pytest.raises(AssertionError, match="matrix instructions, where"):
+        BUDGETS["count-dense-bf16-16"]()
+
+
 _BOTH = {
     "schedule": schedule,
     "dense-bf16": dense,
@@ -166,5 +173,6 @@ _TRITON = {
     "round-trip-v4": partial(round_trip, "v4"),
     "topk-to-slots": topk_to_slots,
     "merge": merge,
+    "fault-budget": over_budget,
 }
-CALLS = {"native": _BOTH | _NATIVE, "triton": _BOTH | _TRITON}
+CALLS = {"native": _BOTH | _NATIVE | BUDGETS, "triton": _BOTH | _TRITON}

@@ -9,6 +9,7 @@ WIDE = 16  # bytes a lane
 @dataclass
 class Counts:
     kernel: str
+    scratch_bytes: int = 0  # of a lane, for spills and its stack
     products: int = 0  # matrix instructions, of which one with a 32 x 32 result counts twice
     conflicts: Counter = field(default_factory=Counter)  # cycles lost to LDS banks, by instruction
     narrow_loads: list = field(default_factory=list)  # (addresses, bytes) of those under WIDE

@@ -31,7 +31,8 @@ class Kernel:
         if lds_bytes > LDS_BYTES[arch]:
             raise Fault(f"{lds_bytes} bytes of LDS do not fit {arch}")
         segment = self._argument_segment(arguments, grid, waves)
-        memory, counts = GlobalMemory([*arrays, segment]), Counts(self.name)
+        memory = GlobalMemory([*arrays, segment])
+        counts = Counts(self.name, settings.get("private_segment_fixed_size", 0))
         launches.append(counts)
         with np.errstate(all="ignore"):
             for reversed_group in np.ndindex(grid[::-1]):
