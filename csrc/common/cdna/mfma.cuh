@@ -58,6 +58,9 @@ FMLA_DEVICE T load_global(const void* source) {
   return bits_as<T>(*(const __attribute__((address_space(1))) Words*)source);
 }
 
+// The compiler moves no instruction across it.
+FMLA_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
 // One access of LDS, which the compiler might otherwise cut into words that meet in a bank.
 template <class T>
 FMLA_DEVICE T load_shared(const T& source) {

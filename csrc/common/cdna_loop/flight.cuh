@@ -1,43 +1,11 @@
-// A thread's share of a token on its way from the cache to LDS. Eight lanes take 128 bytes at a
-// time.
-//
-// No load is conditional, so the compiler can wait for one step's while the next step's are still
-// in flight. In place of what is absent, a thread reads `spare` and then drops it.
+// A thread's share of a latent token on its way from the cache to LDS.
 #pragma once
 
-#include "common/cdna/codes.cuh"
-#include "common/cdna_loop/tile.cuh"
+#include "common/cdna_loop/steps.cuh"
 #include "common/formats.cuh"
 #include "common/source.cuh"
 
 namespace fmla {
-
-constexpr int kTokenLanes = 8, kLineBytes = kTokenLanes * sizeof(uint4);
-
-FMLA_DEVICE int piece_id() { return threadIdx.x % kTokenLanes; }
-
-// What the scores need to know of a token. Absent ones are zeros in the tile.
-enum Mark : uint8_t { kPresent = 0, kAbsent = 1, kImpossible = 2 };
-
-FMLA_DEVICE Mark mark_of(const Token& token) {
-  return token.impossible ? kImpossible : token.present ? kPresent : kAbsent;
-}
-
-FMLA_DEVICE uint4 kept_if(bool keep, uint4 v) {
-  return {keep ? v.x : 0, keep ? v.y : 0, keep ? v.z : 0, keep ? v.w : 0};
-}
-
-FMLA_DEVICE uint2 half_of(uint4 v, bool second) { return {second ? v.z : v.x, second ? v.w : v.y}; }
-
-// Sixteen codes become two pieces. Four of eight lanes write the second first, to meet other banks.
-template <class Expand>
-FMLA_DEVICE void store_codes(uint4* pieces, uint4 codes, Expand expand) {
-#pragma unroll
-  for (int turn = 0; turn < 2; ++turn) {
-    const int half = turn ^ piece_id() / 4;
-    store_shared(pieces[half], expand(half_of(codes, half)));
-  }
-}
 
 // Storage is the widest of its kind: whether a plain or 8-bit key has RoPE is known at run time.
 template <class Storage>
@@ -45,7 +13,7 @@ class Flight {
  public:
   // `spare` has as many bytes as a token, not counting RoPE that is optional.
   FMLA_DEVICE void request(const Token& token, const std::byte* spare, bool has_rope) {
-    mark_ = mark_of(token);
+    mark_ = mark_of(token.present, token.impossible);
     const std::byte* const base = token.present ? token.address : spare;
 #pragma unroll
     for (int i = 0; i < kWholeLines; ++i) {

@@ -1,30 +1,31 @@
 // The attention kernel for a latent cache on CDNA: one block of four waves to a CU, for one part of
 // the plan. A Source says where a request's tokens are, and a Storage how one is stored.
 //
-// A step takes 32 tokens, since 64 do not fit 64 KiB of LDS. They are written there once, as 16-bit
-// numbers, and serve as keys and as values. Meanwhile the next two steps are on their way into
-// registers, and the page ids or slots of the third.
+// A step's tokens are written to LDS once, as 16-bit numbers, and serve as keys and as values.
+// Twice as many would not fit 64 KiB.
 #pragma once
 
 #include "common/cdna_loop/attention.cuh"
+#include "common/cdna_loop/flight.cuh"
 #include "common/cdna_loop/queries.cuh"
+#include "common/cdna_loop/waves.cuh"
 #include "common/record.cuh"
 
 namespace fmla {
 
-constexpr int kBlockWaves = 4, kRopeWidth = 64;
+constexpr int kRopeWidth = 64;
 
 template <class Storage, int kRows, class Source>
 class LatentLoop {
   using Element = typename Storage::Element;
-  using Block = Waves<kRows, kBlockWaves * kLines / kRows>;
-  using Rows = Attention<Element, Block, kValueWidth>;
+  using Block = Waves<kRows>;
+  static constexpr int kSliceChannels = kValueWidth / Block::kSlices;
 
  public:
   struct Memory {
     Tile<kValueWidth + kRopeWidth> tile;
     typename Block::Exchange exchange;
-    alignas(uint2) Mark marks[kStepTokens];
+    Marks marks;
     int4 exponents;  // of the largest block-scaled number that each wave has had
     ShareFinder<kBlockWaves> finder;
     Segment segment;
@@ -40,7 +41,7 @@ class LatentLoop {
     if (threadIdx.x == 0) memory_.segment = segment;
     __syncthreads();
     end_ = uniform(end_tile ? end_tile * kTileTokens : max(segment.length, 0));
-    uint32_t first = first_tile * kTileTokens;
+    const uint32_t first = first_tile * kTileTokens;
 
     entry_ = look_up(first);
 
@@ -52,50 +53,44 @@ class LatentLoop {
     visible_ = segment.visible + grid.query_of(place_, Block::row()) - kLaneTokens * quarter_id();
     idle_ = Block::kSlices == 1 && !any_lane(row.live);
 
-    // Last, or the loop's waits for anything above would also wait for these.
-    Flight<Storage> flights[kFlights];
-#pragma unroll
-    for (int i = 0; i < kFlights; ++i) request_step(flights[i], first + i * kStepTokens);
-    for (bool more = true; more;) {
-#pragma unroll
-      for (Flight<Storage>& flight : flights) {
-        step(flight, first);
-        first += kStepTokens;
-        more = first < end_;
-        if (!more) break;
-      }
+    take_steps<Flight<Storage>>(
+        first, end_, [&](auto& flight, uint32_t token) { request_step(flight, token); },
+        [&](auto& flight, uint32_t token) { step(flight, token); });
+
+    if (segment.length < 0) rows_.softmax.sum = kNan;
+    const float unit = rows_.settle() * k_scale * power_of_two(unit_);
+    if (first_tile > 0 || end_tile > 0) {
+      store_piece(Partials::slot(blockIdx.x, first_tile == 0) * kRows + Block::row(), unit);
+    } else if (row.live) {
+      store_whole(row, unit);
     }
-    const bool whole = first_tile == 0 && end_tile == 0;
-    rows_.finish(args_.results, row,
-                 whole ? Partials::kWhole : Partials::slot(blockIdx.x, first_tile == 0),
-                 k_scale * power_of_two(unit_), memory_.exchange);
   }
 
  private:
-  static constexpr int kFlights = 2;
   static constexpr bool kBlockScaled = Flight<Storage>::kBlockScaled;
   // A wave's products of Q K^T: those of its slice, then its turns at the two of RoPE.
-  static constexpr int kOwnProducts = Rows::kChannels / kInnerTerms;
+  static constexpr int kOwnProducts = kSliceChannels / kInnerTerms;
   static constexpr int kRopeProducts = Storage::kChunks * 64 == kValueWidth ? 0
                                        : Block::kSlices == 1                ? 2
                                                                             : 1;
 
-  static FMLA_DEVICE int own_token() { return threadIdx.x / kTokenLanes; }
+  static FMLA_DEVICE int first_channel() { return Block::slice() * kSliceChannels; }
   static FMLA_DEVICE int rope_channel(int turn) { return (Block::slice() + turn) * kInnerTerms; }
 
   FMLA_DEVICE bool takes_rope() const { return has_rope_ && rope_channel(0) < kRopeWidth; }
 
   FMLA_DEVICE int look_up(uint32_t first) const {
-    const uint32_t token = first + own_token();
+    const uint32_t token = first + token_id();
     return token < end_ ? load_global<int>(args_.source.entry(memory_.segment, token)) : -1;
   }
 
   // Loads return in order, so the next step's entry goes ahead of this step's tokens.
   FMLA_DEVICE void request_step(Flight<Storage>& flight, uint32_t first) {
     const Token token =
-        args_.source.locate(memory_.segment, first + own_token(), entry_, place_.cache_head);
+        args_.source.locate(memory_.segment, first + token_id(), entry_, place_.cache_head);
     entry_ = look_up(first + kStepTokens);
     flight.request(token, static_cast<const std::byte*>(q_.nope.data), has_rope_);
+    keep_order();
   }
 
   FMLA_DEVICE float load_queries(const Row& row) {
@@ -103,7 +98,7 @@ class LatentLoop {
       if (product >= kOwnProducts && takes_rope()) {
         return query_at(q_.rope, row, rope_channel(product - kOwnProducts), bytes);
       }
-      return query_at(q_.nope, row, Rows::first_channel(), bytes) +
+      return query_at(q_.nope, row, first_channel(), bytes) +
              product % kOwnProducts * kInnerTerms * bytes;
     });
   }
@@ -113,22 +108,22 @@ class LatentLoop {
     if constexpr (kBlockScaled) post_unit(flight);
     __syncthreads();  // the tile is free
     if constexpr (kBlockScaled) unit_ = uniform(largest_of(load_shared(memory_.exponents)));
-    flight.land(memory_.tile.token(own_token()), format_, unit_);
-    if (piece_id() == 0) memory_.marks[own_token()] = flight.mark();
+    flight.land(memory_.tile.token(token_id()), format_, unit_);
+    if (piece_id() == 0) memory_.marks.of_token[token_id()] = flight.mark();
     request_step(flight, first + kFlights * kStepTokens);
     __syncthreads();  // the tile is in
-    if (idle_) return;
+    if (idle_ || first >= end_) return;
 
     float scores[kLaneTokens];
     score(scores);
     if (cap_ > 0) apply_cap(scores, cap_);
-    const uint2 marks = load_shared(reinterpret_cast<const uint2*>(memory_.marks)[quarter_id()]);
+    const uint2 marks = memory_.marks.own();
     const int visible = visible_ - first;
     if (any_lane(marks.x | marks.y || visible < kLaneTokens)) {
       rows_.mask(scores, marks, [&](int token) { return token < visible; });
     }
     rows_.weigh(scores, power_of_two(previous_unit - unit_));
-    rows_.output.add(memory_.tile, Rows::first_channel(), pack_8<Element>(scores));
+    rows_.output.add(memory_.tile, first_channel(), pack_8<Element>(scores));
   }
 
   // The unit rises until the whole step fits float16. It never falls, so what has been summed only
@@ -143,7 +138,7 @@ class LatentLoop {
     Scores sums;
 #pragma unroll
     for (int i = 0; i < kOwnProducts; ++i) {
-      sums.add<Element>(memory_.tile, Rows::first_channel() + i * kInnerTerms, queries_.pieces[i]);
+      sums.add<Element>(memory_.tile, first_channel() + i * kInnerTerms, queries_.pieces[i]);
     }
     if (takes_rope()) {
 #pragma unroll
@@ -158,6 +153,43 @@ class LatentLoop {
     memory_.exchange.add_slices(scores);
   }
 
+  FMLA_DEVICE void store_whole(const Row& row, float unit) const {
+    const ScoreOptions& options = args_.results.options;
+    const float sink = element_or(options.sink, row.head, -kInfinity);
+    if (Block::leads_row()) {
+      rows_.softmax.store_statistics(q_, row);
+      if (options.max_logits) options.max_logits[row.offset(q_.lse)] = rows_.softmax.max * kLn2;
+    }
+    rows_.output.store(q_.out_dtype, row.in(q_.out) + first_channel(),
+                       rows_.softmax.normaliser(sink) * unit);
+  }
+
+  // Padding rows are stored too: there is room, and the combine never reads them.
+  FMLA_DEVICE void store_piece(int index, float unit) const {
+    const Partials& partials = args_.results.partials;
+    const int at = index * kValueWidth + first_channel();
+    const float factor = rows_.softmax.normaliser() * unit;
+    if (Block::leads_row()) partials.lse[index] = rows_.softmax.log2_sum();
+    if (q_.out_dtype == Dtype::kFloat16) {
+      return rows_.output.store(reinterpret_cast<float*>(partials.out) + at, factor);
+    }
+    float largest = 0;
+    rows_.output.for_each_piece(1, [&](int, const float* x) {
+#pragma unroll
+      for (int c = 0; c < kPieceChannels; ++c) largest = fmaxf(largest, fabsf(x[c]));
+    });
+    largest = memory_.exchange.largest_of_row(largest) * factor;
+    // A power of two short of float16's limit, so that rounding cannot reach it.
+    const int exponent = unit_exponent(exponent_above(largest) + 1);
+    if (Block::leads_row()) {
+      for (int i = 0; i < Partials::kRowUnits; ++i) {
+        partials.units[index * Partials::kRowUnits + i] = power_of_two(exponent);
+      }
+    }
+    rows_.output.template store<Float16>(reinterpret_cast<uint16_t*>(partials.out) + at,
+                                         factor * power_of_two(-exponent));
+  }
+
   const LoopArguments<Source>& args_;
   const Queries& q_;
   Memory& memory_;
@@ -166,7 +198,7 @@ class LatentLoop {
   const Format format_ = uniform(args_.format);
   const float cap_ = uniform(args_.results.options.cap * kLog2E);
   QueryPieces<kOwnProducts + kRopeProducts, Storage::kEncoded> queries_;
-  Rows rows_;
+  Attention<Element, kSliceChannels> rows_;
   float factor_;  // from this wave's sums to scores in base 2
   int visible_;   // how many tokens this lane's row sees, counting from the lane's first
   bool idle_;     // all the wave's rows are padding
@@ -176,11 +208,11 @@ class LatentLoop {
 };
 
 template <class Storage, int kRows, class Source>
-__global__ void __launch_bounds__(kBlockWaves* kWarpSize) __attribute__((amdgpu_waves_per_eu(1, 1)))
+__global__ void __launch_bounds__(kBlockThreads) __attribute__((amdgpu_waves_per_eu(1, 1)))
 attention_kernel(const LoopArguments<Source> args) {
   using Loop = LatentLoop<Storage, kRows, Source>;
   __shared__ typename Loop::Memory memory;
-  memory.arguments.template fill<kBlockWaves * kWarpSize>();
+  memory.arguments.template fill<kBlockThreads>();
   const Place place = args.results.grid.place(blockIdx.x);
   const Share share = uniform(memory.finder.find(
       args.sharing, place.part, [&](int request) { return tiles_of(args.source.length(request)); },
@@ -197,7 +229,7 @@ attention_kernel(const LoopArguments<Source> args) {
 
 template <class Storage, class Source>
 void launch_attention(const LoopArguments<Source>& args, Stream stream) {
-  const LaunchShape shape{.grid = dim3(args.blocks()), .threads = kBlockWaves * kWarpSize};
+  const LaunchShape shape{.grid = dim3(args.blocks()), .threads = kBlockThreads};
   const int rows = args.results.grid.rows_per_block;
   (rows == 16 ? launch<attention_kernel<Storage, 16, Source>, LoopArguments<Source>>
    : rows == 32
