@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+CDNA = ("gfx90a", "gfx942", "gfx950")  # the AMD GPUs that have native kernels
+
 # Plans made off the GPU are shared out as for a small one.
 _NOMINAL_PROCESSORS = 8
 

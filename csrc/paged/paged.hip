@@ -4,34 +4,35 @@
 namespace fmla {
 namespace {
 
-// Calls `body` with the type of the call's loop.
-template <class Element, class Body>
-auto with_plain_loop(const PagedAttentionParams& p, Body body) {
+template <class Element, int kNumberBytes, int kKeyChannels, int kValueChannels,
+          template <int, int> class ValueRuns = ChannelRuns>
+using Tag =
+    std::type_identity<PagedLoop<Element, kNumberBytes, kKeyChannels, kValueChannels, ValueRuns>>;
+
+// Calls `body` with the Tag of the call's loop.
+template <class Element, int kNumberBytes, class Body>
+auto with_widths(const PagedAttentionParams& p, Body body) {
   const auto has = [&](int keys, int values) {
     return p.keys.channels == keys && p.values.channels == values;
   };
-  if (!p.values.along_tokens) {
-    if (has(64, 64)) return body.template operator()<PagedLoop<Element, 2, 64, 64>>();
-    if (has(128, 128)) return body.template operator()<PagedLoop<Element, 2, 128, 128>>();
-    if (has(192, 128)) return body.template operator()<PagedLoop<Element, 2, 192, 128>>();
-    if (has(256, 256)) return body.template operator()<PagedLoop<Element, 2, 256, 256>>();
-  } else if (has(128, 128)) {
-    return body.template operator()<PagedLoop<Element, 2, 128, 128, TokenRuns>>();
+  const auto in_any_layout = [&]<int kWidth>(std::integral_constant<int, kWidth>) {
+    if (!p.values.along_tokens) return body(Tag<Element, kNumberBytes, kWidth, kWidth>{});
+    return body(Tag<Element, kNumberBytes, kWidth, kWidth, TokenRuns>{});
+  };
+  if (has(64, 64)) return in_any_layout(std::integral_constant<int, 64>{});
+  if (has(128, 128)) return in_any_layout(std::integral_constant<int, 128>{});
+  if constexpr (kNumberBytes == 2) {
+    if (has(192, 128) && !p.values.along_tokens) return body(Tag<Element, 2, 192, 128>{});
+    if (has(256, 256) && !p.values.along_tokens) return body(Tag<Element, 2, 256, 256>{});
   }
-  throw std::invalid_argument("paged attention has no kernel for these widths");
+  throw std::invalid_argument("paged attention has no kernel for these widths in this cache");
 }
 
 template <class Body>
 auto with_loop(const PagedAttentionParams& p, Body body) {
-  if (p.format == Format::kPlain) {
-    return p.q.dtype == Dtype::kFloat16 ? with_plain_loop<Float16>(p, body)
-                                        : with_plain_loop<Bfloat16>(p, body);
-  }
-  if (p.keys.channels != 128 || p.values.channels != 128) {
-    throw std::invalid_argument("paged attention has no kernel for an 8-bit cache of these widths");
-  }
-  if (!p.values.along_tokens) return body.template operator()<PagedLoop<Float16, 1, 128, 128>>();
-  return body.template operator()<PagedLoop<Float16, 1, 128, 128, TokenRuns>>();
+  if (p.format != Format::kPlain) return with_widths<Float16, 1>(p, body);
+  if (p.q.dtype == Dtype::kFloat16) return with_widths<Float16, 2>(p, body);
+  return with_widths<Bfloat16, 2>(p, body);
 }
 
 // A tile is one step. The costs are estimates: a decode's step waits for memory, and a prefill's
@@ -52,14 +53,17 @@ Work work_of(const PagedAttentionParams& p) {
 }  // namespace
 
 size_t paged_scratch_bytes(const PagedAttentionParams& p) {
-  return with_loop(p, [&]<class Loop>() { return work_of<Loop>(p).results.scratch_bytes(); });
+  return with_loop(p, [&]<class Loop>(std::type_identity<Loop>) {
+    return work_of<Loop>(p).results.scratch_bytes();
+  });
 }
 
 void launch_paged(const PagedAttentionParams& p, Stream stream) {
-  with_loop(p, [&]<class Loop>() {
+  with_loop(p, [&]<class Loop>(std::type_identity<Loop>) {
     const PagedArguments args{work_of<Loop>(p), Scoring(p), p.keys, p.values, p.format};
     const ItemResults& results = args.work.results;
-    launch<paged_kernel<Loop>>({.grid = dim3(results.parts), .threads = kBlockThreads}, args, stream);
+    launch<paged_kernel<Loop>>({.grid = dim3(results.parts), .threads = kBlockThreads}, args,
+                               stream);
     if (results.records) launch_combine(results, stream);
   });
 }

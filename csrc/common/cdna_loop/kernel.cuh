@@ -38,6 +38,7 @@ class LatentLoop {
   // Attends to a request's tiles from `first_tile` on, to `end_tile` or, if that is 0, its end.
   FMLA_DEVICE void run(int request, int first_tile, int end_tile) {
     const Segment segment = args_.source.segment(request);
+    __syncthreads();  // the last segment is done with
     if (threadIdx.x == 0) memory_.segment = segment;
     __syncthreads();
     end_ = uniform(end_tile ? end_tile * kTileTokens : max(segment.length, 0));

@@ -27,7 +27,9 @@ struct alignas(uint2) Marks {
   Mark of_token[kStepTokens];
 
   // Those of this lane's scores, a byte each.
-  FMLA_DEVICE uint2 own() const { return load_shared(reinterpret_cast<const uint2*>(this)[quarter_id()]); }
+  FMLA_DEVICE uint2 own() const {
+    return load_shared(reinterpret_cast<const uint2*>(this)[quarter_id()]);
+  }
 };
 
 FMLA_DEVICE uint4 kept_if(bool keep, uint4 v) {

@@ -96,13 +96,15 @@ class Output {
       uint4 operands[kLineChannels];
       tile.values(first_channel + block * kBlockChannels, operands);
 #pragma unroll
-      for (int c = 0; c < kLineChannels; ++c) multiply<Element>(sums_[block][c], operands[c], weights);
+      for (int c = 0; c < kLineChannels; ++c)
+        multiply<Element>(sums_[block][c], operands[c], weights);
     }
   }
 
   FMLA_DEVICE void scale(float factor) {
 #pragma unroll
-    for (int i = 0; i < kChannels / kLines; ++i) sums_[i / kLineChannels][i % kLineChannels] *= factor;
+    for (int i = 0; i < kChannels / kLines; ++i)
+      sums_[i / kLineChannels][i % kLineChannels] *= factor;
   }
 
   // Calls visit(first channel, its 8 numbers times `factor`) for each of this lane's pieces.
@@ -129,7 +131,8 @@ class Output {
   }
 
   FMLA_DEVICE void store(Dtype dtype, uint16_t* channels, float factor) const {
-    dtype == Dtype::kBfloat16 ? store<Bfloat16>(channels, factor) : store<Float16>(channels, factor);
+    dtype == Dtype::kBfloat16 ? store<Bfloat16>(channels, factor)
+                              : store<Float16>(channels, factor);
   }
 
   FMLA_DEVICE void store(float* channels, float factor) const {
@@ -141,7 +144,8 @@ class Output {
 
  private:
   static constexpr int kLineChannels = line_channels(kChannels);
-  static constexpr int kBlockChannels = kLines * kLineChannels, kBlocks = kChannels / kBlockChannels;
+  static constexpr int kBlockChannels = kLines * kLineChannels,
+                       kBlocks = kChannels / kBlockChannels;
   Sums sums_[kBlocks][kLineChannels] = {};
 };
 

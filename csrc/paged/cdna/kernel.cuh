@@ -22,7 +22,7 @@ struct PagedArguments {
 
 // An 8-bit cache is multiplied as float16.
 template <class Element, int kNumberBytes, int kKeyChannels, int kValueChannels,
-          template <int, int> class ValueRuns = ChannelRuns>
+          template <int, int> class ValueRuns>
 class PagedLoop {
   using Keys = ChannelRuns<kKeyChannels, kNumberBytes>;
   using Values = ValueRuns<kValueChannels, kNumberBytes>;
@@ -97,14 +97,16 @@ class PagedLoop {
   }
 
   FMLA_DEVICE int entry_of(int token, int count) const {
-    const int32_t* const entry = ids_.data + listed_ + page_size_.quotient(token) * ids_.column_stride;
+    const int32_t* const entry =
+        ids_.data + listed_ + page_size_.quotient(token) * ids_.column_stride;
     return load_global<int>(is_seen(token, count) && ids_.data ? entry : spare_);
   }
 
   // The first of `count` tokens, in a page of -1 if none of them is seen. Its place counts runs.
   FMLA_DEVICE Slot slot_of(int token, uint32_t count, int entry) const {
     const int index = page_size_.quotient(token), page = ids_.data ? entry : listed_ + index;
-    return Slot(is_seen(token, count) ? page : -1, (token - index * page_size_.value) / count, head_);
+    return Slot(is_seen(token, count) ? page : -1, (token - index * page_size_.value) / count,
+                head_);
   }
 
   FMLA_DEVICE Entries look_up(uint32_t first) const {
@@ -228,13 +230,13 @@ class PagedLoop {
   const Piece& piece_;
   // What every step needs, in registers.
   const Span seen_ =
-      uniform(Span{piece_.seen.begin, max(min(piece_.seen.end, piece_.end_tile * kStepTokens), 0)});
+      uniform(Span{piece_.seen.begin, max(min(piece_.seen.end, piece_.end_tile* kStepTokens), 0)});
   const int64_t listed_ = uniform(piece_.sequence.listed);
   const int head_ = uniform(piece_.item.first_head);
   const BlockTable ids_ = uniform(batch_.table.ids);
   const Divisor page_size_ = batch_.page_size;
   const int pages_ = uniform(batch_.table.pages);
-  const void* const spare_ = uniform(args_.work.results.q.nope.data);
+  const void* const spare_ = args_.work.results.q.nope.data;
   const Format format_ = uniform(args_.format);
   const float cap_ = uniform(args_.scoring.cap);
   const bool token_scales_ = kEncoded && uniform<int>(args_.scoring.token_scales);

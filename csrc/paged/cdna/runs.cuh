@@ -18,6 +18,23 @@ struct RunsAt {
   FMLA_DEVICE uint4 load(int index) const { return load_global<uint4>(first + index * stride); }
 };
 
+// 64 channels of 8 bits make half a run for each thread. Two lanes then load the same one.
+constexpr int lanes_to_a_run(int channels, int number_bytes) {
+  return channels * number_bytes < kLineBytes ? 2 : 1;
+}
+
+// Writes a run from `pieces` on, as 16-bit numbers.
+template <class Code, int kSharers>
+FMLA_DEVICE void store_run(uint4* pieces, uint4 run) {
+  if constexpr (std::is_void_v<Code>) {
+    store_shared(*pieces, run);
+  } else if constexpr (kSharers == 2) {
+    store_shared(pieces[threadIdx.x % 2], widen_8<Code>(half_of(run, threadIdx.x % 2)));
+  } else {
+    store_codes(pieces, run, widen_8<Code>);
+  }
+}
+
 // Runs of a token's channels.
 template <int kChannels, int kNumberBytes>
 class ChannelRuns {
@@ -27,7 +44,7 @@ class ChannelRuns {
 
   FMLA_DEVICE void request(const RunsAt& at) {
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) runs_[i] = at.load(i * kTokenLanes + piece_id());
+    for (int i = 0; i < kRuns; ++i) runs_[i] = at.load(index(i));
   }
 
   template <class Code>
@@ -35,18 +52,17 @@ class ChannelRuns {
     uint4* const row = tile.token(token_id());
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      const int run = i * kTokenLanes + piece_id();
-      if constexpr (kNumberBytes == 2) {
-        store_shared(row[run], kept_if(present, runs_[i]));
-      } else {
-        store_codes(row + 2 * run, kept_if(present, runs_[i]), widen_8<Code>);
-      }
+      store_run<Code, kSharers>(row + index(i) * 2 / kNumberBytes, kept_if(present, runs_[i]));
     }
   }
 
  private:
-  static_assert(kChannels * kNumberBytes % kLineBytes == 0);
-  static constexpr int kRuns = kChannels * kNumberBytes / kLineBytes;
+  static constexpr int kSharers = lanes_to_a_run(kChannels, kNumberBytes);
+  static_assert(kChannels * kNumberBytes * kSharers % kLineBytes == 0);
+  static constexpr int kRuns = kChannels * kNumberBytes * kSharers / kLineBytes;
+
+  static FMLA_DEVICE uint32_t index(int run) { return run * kTokenLanes + piece_id() / kSharers; }
+
   uint4 runs_[kRuns];
 };
 
@@ -59,7 +75,7 @@ class TransposedTile {
     return products_[index % kLineChannels] + index / kLineChannels * kLinePieces;
   }
 
-  FMLA_DEVICE void values(int first_channel, uint4 (&operands)[kPieceChannels]) const {
+  FMLA_DEVICE void values(int first_channel, uint4* operands) const {
     const int line = first_channel / kLineChannels + line_id();
 #pragma unroll
     for (int c = 0; c < kLineChannels; ++c) {
@@ -81,7 +97,7 @@ class TokenRuns {
   static constexpr int kTokens = sizeof(uint4) / kNumberBytes;  // of a run
   using Target = TransposedTile<kChannels>;
 
-  static FMLA_DEVICE int first_token() { return threadIdx.x % kLanes * kTokens; }
+  static FMLA_DEVICE int first_token() { return threadIdx.x % kLanes / kSharers * kTokens; }
 
   FMLA_DEVICE void request(const RunsAt& at) {
 #pragma unroll
@@ -102,17 +118,13 @@ class TokenRuns {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       const uint4 run = bits_as<uint4>(bits_as<Packed<uint32_t, 4>>(runs_[i]) & mask);
-      uint4* const pieces = tile.channel(channel(i)) + first_token() / kLaneTokens;
-      if constexpr (kNumberBytes == 2) {
-        store_shared(*pieces, run);
-      } else {
-        store_codes(pieces, run, widen_8<Code>);
-      }
+      store_run<Code, kSharers>(tile.channel(channel(i)) + first_token() / kLaneTokens, run);
     }
   }
 
  private:
-  static constexpr int kLanes = kStepTokens / kTokens, kAtOnce = kBlockThreads / kLanes;
+  static constexpr int kSharers = lanes_to_a_run(kChannels, kNumberBytes);
+  static constexpr int kLanes = kStepTokens / kTokens * kSharers, kAtOnce = kBlockThreads / kLanes;
   static_assert(kChannels % kAtOnce == 0);
   static constexpr int kRuns = kChannels / kAtOnce;
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...device import hardware
+from ...device import CDNA, hardware
 from ...formats import Cache
 from ...params import (
     MlaDecodeParams,
@@ -36,7 +36,7 @@ _SPARSE = {"bf16", "fp16", "v32", "v4"}
 _CDNA_FORMATS = _DENSE | {"fp8_e4m3fnuz", "v32_fnuz"}, _SPARSE | {"v32_fnuz", "v4_fnuz"}
 _TARGETS = {  # by the architecture of the GPU
     "sm90": Target("sm90a", "nvcc", _DENSE, _SPARSE),
-    **{arch: Target(arch, "hipcc", *_CDNA_FORMATS) for arch in ("gfx90a", "gfx942", "gfx950")},
+    **{arch: Target(arch, "hipcc", *_CDNA_FORMATS) for arch in CDNA},
 }
 
 

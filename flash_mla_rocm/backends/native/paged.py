@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...checks import INT32_MAX
-from ...device import hardware
+from ...device import CDNA, hardware
 from ...formats import Pages
 from ...params import PagedAttentionParams
 from .launch import FORMATS, Launch, Struct, vector
@@ -29,6 +29,13 @@ _KERNELS = {
         {"fp8_e4m3", "int8"},
     ),
 }
+
+_CDNA_KERNELS = Kernels(
+    {(64, 64), (128, 128), (192, 128), (256, 256)},
+    {(64, 64), (128, 128)},
+    {"fp8_e4m3", "fp8_e4m3fnuz", "fp8_e5m2", "int8"},
+)
+_KERNELS |= dict.fromkeys(CDNA, _CDNA_KERNELS)
 
 
 class Runs(NamedTuple):
