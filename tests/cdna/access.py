@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .assembly import LDS_APERTURE
 from .banks import extra_cycles
 from .opcodes import executes, one_of
 from .wave import POISON, WORD
@@ -51,7 +52,6 @@ def scalar_load(wave, op):
 
 
 def _global_addresses(wave, op, address, base=None):
-    """Flat addresses are global too: a kernel has no way here to make one that points into LDS."""
     if base is None or base.kind == "word":
         addresses = wave.long(address)
     else:
@@ -62,7 +62,15 @@ def _global_addresses(wave, op, address, base=None):
 @executes(f"(?:global|flat)_load_{_KIND}", f"offset {_CACHING}")
 def global_load(wave, op, kind):
     addresses = _global_addresses(wave, op, *op.operands[1:])
-    _set_loaded(wave, op.operands[0], kind, _load(wave, addresses, _SIZES[kind]))
+    if (
+        op.name.startswith("flat")
+        and len(addresses)
+        and (addresses & -(2**32) == LDS_APERTURE).all()
+    ):
+        data = wave.lds.read(wave.number, addresses.astype(np.uint32), _SIZES[kind])
+    else:
+        data = _load(wave, addresses, _SIZES[kind])
+    _set_loaded(wave, op.operands[0], kind, data)
 
 
 @executes(f"(?:global|flat)_store_{_KIND}(_d16_hi)?", f"offset {_CACHING}")

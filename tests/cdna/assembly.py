@@ -6,6 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 VCC, EXEC = 106, 126  # as scalar registers
+LDS_APERTURE = 1 << 48  # where flat addresses find LDS: above any that the host has
 _ALIASES = {
     "vcc": "s[106:107]",
     "vcc_lo": "s106",
@@ -71,6 +72,8 @@ def _operand(text):
     if match := _REGISTERS.fullmatch(_ALIASES.get(text, text)):
         file, first, last = match[1], int(match[2]), int(match[3] or match[2])
         return Operand("s" if file == "s" else "v", first + 256 * (file == "a"), last - first + 1)
+    if text == "src_shared_base":
+        return Operand("number", LDS_APERTURE)
     if text == "off" or text.startswith("."):
         return Operand("word", text)
     return Operand("number", float(text) if "." in text else int(text, 0))
