@@ -5,6 +5,7 @@ import importlib.util
 import os
 from typing import NamedTuple
 
+import hypothesis.strategies
 import pytest
 import torch
 
@@ -40,6 +41,10 @@ class Backend(NamedTuple):
 
 def has_hopper():
     return HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--examples", type=int, help="how many calls each property test draws")
 
 
 def pytest_configure():
@@ -148,3 +153,29 @@ def huge(gpu_backend, tmp_path_factory):
 def device(request):
     """Each device, with the choice of backend left to the library."""
     return torch.device(request.param)
+
+
+@pytest.fixture
+def examples(request):
+    """`@examples(backend)` runs a function of `draw` at once, on many draws.
+
+    They are the same on every run, unless `--hypothesis-seed` is given. `share` scales their
+    number. Only the reference is quick enough to shrink a failure.
+    """
+
+    def on(backend, share=1):
+        quick = backend.name == "reference"
+        count = 100 if backend.device.type == "cuda" else 30 if quick else 4
+        settings = hypothesis.settings(
+            max_examples=request.config.getoption("examples") or round(count * share),
+            derandomize=request.config.getoption("hypothesis_seed") is None,
+            phases=["generate", "shrink"] if quick else ["generate"],
+            suppress_health_check=list(hypothesis.HealthCheck),
+            report_multiple_bugs=False,
+            database=None,
+            deadline=None,
+        )
+        data = hypothesis.given(hypothesis.strategies.data())
+        return lambda test: settings(data(lambda data: test(data.draw)))()
+
+    return on
