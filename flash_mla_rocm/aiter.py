@@ -73,8 +73,7 @@ def mla_decode_fwd(
         raise ValueError("return_logits must be False: the outputs of the splits are not kept")
     _refuse_context_parallelism(g_kv_indptr, cp_world_size, cp_rank)
 
-    q = checks.tensor("q", q, ("tokens", "h_q", "d"), Q_DTYPES)
-    checks.no_gradient("q", q)
+    q = checks.query("q", q, ("tokens", "h_q", "d"), Q_DTYPES)
     tokens, h_q, d = q.shape
     device = q.device
     d_v = checks.tensor("o", o, _O_AXES, checks.HALF_DTYPES).shape[2]

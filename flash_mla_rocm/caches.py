@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import checks
+from . import checks, limits
 from .device import hardware
 from .formats import FORMATS, PACKED, PLAIN_BYTE, PLAIN_HALF, Cache, Format, KVFormat, Packed, Plain
 
@@ -58,7 +58,8 @@ def attended(
     if dtype in PLAIN_BYTE and not declared.integers:
         declared = declared._replace(integers=_ANY_FP8)
     data = paged(name, value, declared, q.device)
-    _, page_size, h_kv, width = data.shape
+    pages, page_size, h_kv, width = data.shape
+    limits.SLOTS.check(name, pages * page_size)
     h_q = q.shape[-2]
     if h_kv < 1 or h_q % h_kv:
         raise ValueError(f"{name}'s heads must divide the {h_q} query heads, got {h_kv}")

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import limits
+
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 SOURCE_DTYPES = (*HALF_DTYPES, torch.float32)  # of tokens to store in a cache
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -36,6 +38,13 @@ def tensor(
     return value
 
 
+def query(name: str, value: object, axes: Sequence[str], dtypes: Sequence[torch.dtype]) -> Tensor:
+    q = tensor(name, value, axes, dtypes)
+    no_gradient(name, q)
+    limits.check_queries(name, q)
+    return q
+
+
 def shape(name: str, value: Tensor, expected: tuple[int, ...]) -> None:
     if value.shape != expected:
         raise ValueError(f"{name} must have shape {list(expected)}, got {list(value.shape)}")
@@ -59,10 +68,21 @@ def lengths(name: str, value: object, axis: str, count: int, device: torch.devic
 
 def offsets(name: str, value: object, device: torch.device | None) -> Tensor:
     """A contiguous int32 form of where each request starts, and the last one ends."""
-    starts = indices(name, value, ("b + 1",), device).contiguous()
+    starts = indices(name, value, ("b + 1",), device)
     if not len(starts):
         raise ValueError(f"{name} must have b + 1 entries, got none")
-    return starts
+    limits.REQUESTS.check(name, starts.shape[0] - 1)
+    return starts.contiguous()
+
+
+def table(name: str, value: object, b: int, page_size: int, device: torch.device) -> Tensor:
+    """An int32 form of a row of page ids for each of `b` requests."""
+    ids = indices(name, value, ("b", "max_pages"), device)
+    rows, columns = ids.shape
+    if rows != b:
+        raise ValueError(f"{name} must have b = {b} rows, got {rows}")
+    limits.LENGTH.check(name, columns * page_size)
+    return ids
 
 
 def num_splits(value: object, b: int, device: torch.device) -> None:
@@ -141,8 +161,9 @@ def positive_int(name: str, value: Any) -> int:
 def finite_float(name: str, value: Any) -> float:
     if type(value) is not float:
         # Reading a tensor on a GPU would synchronise.
-        unreadable = isinstance(value, Tensor) and (not value.is_cpu or value.numel() != 1)
-        if unreadable or not hasattr(value, "__float__"):
+        unreadable = isinstance(value, Tensor) and not value.is_cpu
+        several = math.prod(getattr(value, "shape", ())) != 1
+        if unreadable or several or not hasattr(value, "__float__"):
             raise TypeError(f"{name} must be a number on the host, got {type(value).__name__}")
         value = float(value)
     if not math.isfinite(value):

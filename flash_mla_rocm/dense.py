@@ -78,9 +78,7 @@ def _check_and_run(
     cache = caches.attended("k_cache", call.k_cache, encoding.declared, q, d, ("head_dim_v", d_v))
     q_scale = encoding.q_scale and _byte_cache_scale(encoding.q_scale, cache, b)
     k_scale = encoding.k_scale and _byte_cache_scale(encoding.k_scale, cache, b)
-    table = checks.indices("block_table", call.block_table, ("b", "max_pages"), device)
-    if table.shape[0] != b:
-        raise ValueError(f"block_table must have b = {b} rows, got {table.shape[0]}")
+    table = checks.table("block_table", call.block_table, b, cache.data.shape[1], device)
     lengths = checks.lengths("cache_seqlens", call.cache_seqlens, "b", b, device)
     scale = checks.softmax_scale("softmax_scale", call.softmax_scale, d)
     causal = checks.flag("causal", call.causal)
@@ -107,8 +105,7 @@ def check_query(
 ) -> tuple[Tensor, Tensor | None, int]:
     """Returns the first part of the query, the second if there is one, and their total width."""
     name = "q" if len(query) == 1 else "q_nope"
-    q = checks.tensor(name, query[0], Q_AXES, dtypes)
-    checks.no_gradient(name, q)
+    q = checks.query(name, query[0], Q_AXES, dtypes)
     width = q.shape[3]
     if len(query) == 1:
         if d_v > width:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from . import backends, checks, results
+from . import backends, checks, limits, results
 from .formats import Cache, KVFormat, Packed
 from .params import Selection, SparsePrefillParams
 from .sparse import gathered_cache
@@ -44,8 +44,7 @@ def flash_mla_sparse_fwd(
         `out [s_q, h_q, d_v]`, and float32 `max_logits` and `lse`, both `[s_q, h_q]`. A row with no
         keys has 0, -inf and +inf; in base 2 its `lse` is -inf.
     """
-    q = checks.tensor("q", q, ("s_q", "h_q", "d"), checks.HALF_DTYPES)
-    checks.no_gradient("q", q)
+    q = checks.query("q", q, ("s_q", "h_q", "d"), checks.HALF_DTYPES)
     s_q, h_q, d = q.shape
     device = q.device
     d_v = checks.positive_int("d_v", d_v)
@@ -55,6 +54,7 @@ def flash_mla_sparse_fwd(
     cache = _check_kv(kv, kv_format, q, d_v)
     indices = checks.indices("indices", indices, ("s_q", "h_kv", "topk"), device)
     checks.shape("indices", indices, (s_q, cache.data.shape[2], indices.shape[2]))
+    limits.TOPK.check("indices", indices.shape[2])
     if topk_length is not None:
         topk_length = checks.lengths("topk_length", topk_length, "s_q", s_q, device)
     sink = checks.per_head("attn_sink", attn_sink, h_q, device)

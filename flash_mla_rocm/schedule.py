@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from . import backends, checks
+from . import backends, checks, limits
 from .device import hardware
 from .params import PLAN_COLUMNS, ScheduleParams, Sharing, sharing
 from .tracing import Results, traceable
@@ -86,7 +86,7 @@ def get_mla_metadata(
 
     checks.flag("is_fp8_kvcache", is_fp8_kvcache)
     return _plan_step(
-        checks.indices("cache_seqlens", cache_seqlens, ("b",), None),
+        _lengths("cache_seqlens", cache_seqlens),
         checks.positive_int("num_q_tokens_per_head_k", rows),
         checks.positive_int("num_heads_k", num_heads_k),
         None if num_heads_q is None else checks.positive_int("num_heads_q", num_heads_q),
@@ -107,7 +107,7 @@ def get_mla_decoding_metadata(
     checks.flag("is_fp8_kvcache", is_fp8_kvcache)
     checks.flag("use_legacy", use_legacy)
     return _plan_step(
-        checks.indices("seqlens_k", seqlens_k, ("b",), None),
+        _lengths("seqlens_k", seqlens_k),
         checks.positive_int("num_q_tokens_per_head_k", num_q_tokens_per_head_k),
         checks.positive_int("h_k", h_k),
         None if h_q is None else checks.positive_int("h_q", h_q),
@@ -128,6 +128,12 @@ def get_mla_decoding_metadata_dense_fp8(
     """`get_mla_metadata` under Hygon's name for FP8 caches."""
     rows = checks.positive_int("num_heads_per_head_k", num_heads_per_head_k)
     return get_mla_metadata(cache_seqlens, rows, num_heads_k)
+
+
+def _lengths(name: str, value: object) -> Tensor:
+    lengths = checks.indices(name, value, ("b",), None)
+    limits.REQUESTS.check(name, lengths.shape[0])
+    return lengths
 
 
 def _step_sharing(
@@ -151,12 +157,14 @@ def _plan_step(
         return _make_plan(lengths.contiguous(), 1, cut)
 
     topk = checks.integer("topk", topk)
-    if not 0 <= topk <= checks.INT32_MAX:
-        raise ValueError(f"topk must be from 0 to 2 ** 31 - 1, got {topk}")
+    if topk < 0:
+        raise ValueError(f"topk must be at least 0, got {topk}")
+    limits.TOPK.check("topk", topk)
     if h_kv != 1:
         raise ValueError(f"topk needs a cache of 1 head, as sparse decode does, got {h_kv}")
     # An engine may pad the heads after planning, so `rows` need not be a multiple of them.
     s_q = -(-rows // (h_q or rows))
+    limits.QUERY_TOKENS.check("the planned batch", len(lengths) * s_q)
     query_lengths = lengths.new_full((len(lengths) * s_q,), topk)
     return _make_plan(query_lengths, s_q, cut)
 

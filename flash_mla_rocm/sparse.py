@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import backends, caches, checks
+from . import backends, caches, checks, limits
 from .caches import Declared
 from .dense import OUT_AXES, DecodeCall, check_query
 from .device import hardware
@@ -44,8 +44,6 @@ def sparse_decode(
         selections += (_check_selection(_EXTRA_NAMES, extra, q, d_v),)
     else:
         checks.absent("needs extra_k_cache", **dict(zip(_EXTRA_NAMES, extra, strict=True)))
-    if sum(each.indices.shape[2] for each in selections) > checks.INT32_MAX:
-        raise ValueError("indices must list fewer than 2 ** 31 tokens for a query")
     sink = checks.per_head("attn_sink", attn_sink, h_q, device)
     scale = checks.softmax_scale("softmax_scale", call.softmax_scale, d)
     if checks.flag("causal", call.causal):
@@ -90,6 +88,7 @@ def _check_selection(
     caches.one_head(cache_name, cache.data)
     indices = checks.indices(indices_name, given.indices, ("b", "s_q", "topk"), q.device)
     checks.shape(indices_name, indices, (b, s_q, indices.shape[2]))
+    limits.TOPK.check(indices_name, indices.shape[2])
     if given.lengths is None:
         return Selection(cache, indices, None)
     return Selection(cache, indices, checks.lengths(lengths_name, given.lengths, "b", b, q.device))

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+import pytest
 import torch
 
 import flash_mla_rocm as mla
@@ -141,23 +143,31 @@ def batch_call(device, lengths, *, layout="NHD", **options):
     return AnyCall(function, planned | given, case.check)
 
 
+def _without_lse(out):
+    return out[None], out.new_empty((1, 0, 0), dtype=torch.float32)
+
+
+def _check_out(case, result, normal):
+    case.check((result[0], None), normal=normal)
+
+
 def hygon_call(device, lengths, **options):
     case = _paged_case(device, lengths, **options)
 
     def function(**arguments):
         mla.paged_attention(**arguments)
-        return arguments["out"].flatten(0, 1)[None], None
+        return _without_lse(arguments["out"].flatten(0, 1))
 
-    return AnyCall(function, case.hygon_arguments(), case.check)
+    return AnyCall(function, case.hygon_arguments(), partial(_check_out, case))
 
 
 def asm_call(device, lengths, **options):
     case = _paged_case(device, lengths, **options)
 
     def function(**arguments):
-        return mla.pa_fwd_asm(**arguments)[None], None
+        return _without_lse(mla.pa_fwd_asm(**arguments))
 
-    return AnyCall(function, case.asm_arguments(), case.check)
+    return AnyCall(function, case.asm_arguments(), partial(_check_out, case))
 
 
 def varlen_call(device, lengths, **options):
@@ -168,3 +178,24 @@ def varlen_call(device, lengths, **options):
         return out[None], lse.T[None]
 
     return AnyCall(function, case.varlen_arguments(), case.check)
+
+
+CALLS = {
+    "dense": dense_call,
+    "fp8": partial(dense_call, kind=("e4m3fn", "e4m3fn")),
+    "packed": partial(dense_call, kind=("v32", "bf16")),
+    "aiter": aiter_call,
+    "sparse": sparse_call,
+    "prefill": prefill_call,
+    "batch": batch_call,
+    "hygon": hygon_call,
+    "asm": asm_call,
+    "varlen": varlen_call,
+}
+
+
+def each_maker(*names):
+    """Parametrises a test by `make(device, lengths, **shape)`, for these calls or for all."""
+    return pytest.mark.parametrize(
+        "make", [CALLS[name] for name in names or CALLS], ids=names or CALLS
+    )

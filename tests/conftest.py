@@ -5,7 +5,6 @@ import importlib.util
 import os
 from typing import NamedTuple
 
-import hypothesis.strategies
 import pytest
 import torch
 
@@ -138,15 +137,21 @@ def cpu_backend(request):
 
 
 @pytest.fixture
-def huge(gpu_backend, tmp_path_factory):
-    """The device, for a test that takes about 10 GB. Such tests take turns across workers."""
+def gpu_memory(tmp_path_factory):
+    """For a test that takes about 10 GB. Such tests take turns across workers."""
     with open(tmp_path_factory.getbasetemp().parent / "huge-gpu-test.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < 12 * 2**30:
             pytest.skip("needs 12 GiB of free GPU memory")
-        yield gpu_backend.device
+        yield
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def huge(gpu_backend, gpu_memory):
+    """The device, with that memory."""
+    return gpu_backend.device
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu, id="cuda")])
@@ -162,6 +167,8 @@ def examples(request):
     They are the same on every run, unless `--hypothesis-seed` is given. `share` scales their
     number. Only the reference is quick enough to shrink a failure.
     """
+
+    import hypothesis.strategies
 
     def on(backend, share=1):
         quick = backend.name == "reference"

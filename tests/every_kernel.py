@@ -82,7 +82,7 @@ def launch(recipe, device):
         tensors = call.given(**changes).tensors()
         copies = {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
         result = call.function(**call.arguments | changes | copies)
-        return [part if part is None else part.cpu() for part in result]
+        return [part.cpu() for part in result]
 
     call.check(run({}))
     if unsplit := _unsplit(call):

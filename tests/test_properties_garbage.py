@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 import flash_mla_rocm as mla
 
-from . import any_call
-from .any_call import QUERY_OFFSETS
+from .any_call import QUERY_OFFSETS, each_maker
 from .garbage import with_garbage
 from .layouts import guarded, padded
 from .strategies import each_family, one
@@ -60,10 +59,10 @@ def test_a_drawn_call(sweep_backend, examples, family):
         assert_stays_in_bounds(call, draw, may_refuse=on_the_host)
 
 
-@pytest.mark.parametrize("name", ["dense", "aiter", "sparse", "prefill", "hygon", "asm", "varlen"])
-def test_one_kernel_on_a_gpu(gpu_backend, examples, name):
+@each_maker("dense", "aiter", "sparse", "prefill", "hygon", "asm", "varlen")
+def test_one_kernel_on_a_gpu(gpu_backend, examples, make):
     """Triton's too, since the shapes stay."""
-    call = getattr(any_call, f"{name}_call")(gpu_backend.device, [300, 0, 70, 3, 129])
+    call = make(gpu_backend.device, [300, 0, 70, 3, 129])
     examples(gpu_backend, share=0.3)(lambda draw: assert_stays_in_bounds(call, draw, False))
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..limits import LENGTH
 from ..params import (
     MlaDecodeParams,
     PagedAttentionParams,
@@ -94,6 +95,8 @@ def _check_ragged(params: MlaDecodeParams, ragged: Ragged) -> None:
             f"page, but a page holds 0 to {page_size}"
         )
 
+    _check_longest("kv_indptr", (counts - 1) * page_size + last)
+
     listed = table[int(ragged.page_starts[0]) : int(ragged.page_starts[-1])]
     if (entry := _first(listed >= pages)) is not None:
         raise ValueError(
@@ -108,6 +111,12 @@ def check_lengths(name: str, lengths: Tensor, capacities: Tensor) -> None:
             f"{name}: request {request} has length {int(lengths[request])}, "
             f"but its pages hold 0 to {int(capacities[request])} tokens"
         )
+    _check_longest(name, lengths)
+
+
+def _check_longest(name: str, lengths: Tensor) -> None:
+    if (request := _first(lengths > LENGTH.most)) is not None:
+        LENGTH.check(f"{name}: request {request}", int(lengths[request]))
 
 
 def _check_paged(params: PagedAttentionParams) -> None:
@@ -134,6 +143,8 @@ def _check_paged(params: PagedAttentionParams) -> None:
     if lengths is not None:
         check_lengths("lengths", lengths, counts * page_size)
         counts = (lengths.long() + page_size - 1) // page_size
+    else:
+        _check_longest("key offsets", counts * page_size)
     if ids is None:
         return
 

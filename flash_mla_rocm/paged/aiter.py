@@ -52,7 +52,7 @@ def pa_fwd_asm(
         query = query._replace(starts=checks.offsets("qo_indptr", qo_indptr, Q.device), most=most)
     keys, values = call.attended(query, Given("K", K, X_PACKED), Given("V", V, SHUFFLED), DECLARED)
     kv = _scaled(keys, "K_QScale", K_QScale), _scaled(values, "V_QScale", V_QScale)
-    table = call.block_table(query, block_tables, "context_lens", context_lens)
+    table = call.block_table(query, keys, block_tables, "context_lens", context_lens)
     _check_row_stride("block_tables_stride0", block_tables_stride0, block_tables)
     out = call.output("out_", out_, query, kv, Q.dtype)
     call.attend(query, kv, table, Scoring(keys.channels**-0.5, right=0), out)
@@ -140,7 +140,7 @@ def pa_fwd_naive(
             state = "must not be empty" if quantised else "must be empty"
             raise ValueError(f"{name} {state} when quant_algo is {quant_algo}")
 
-    table = call.block_table(queries, block_tables, "context_lens", context_lens)
+    table = call.block_table(queries, keys, block_tables, "context_lens", context_lens)
     scoring = Scoring(checks.finite_float("scale_s", scale_s))
     out = call.output("out", out, queries, kv, query.dtype)
     with use_backend("reference"):

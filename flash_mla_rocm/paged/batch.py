@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import checks
+from .. import checks, limits
 from ..backends import validate
 from ..caches import Declared
 from ..formats import PLAIN_BYTE, PLAIN_HALF, Pages
@@ -237,6 +237,7 @@ class BatchAttention(traced.Findable):
 
 def _sizes(*values: object) -> _Sizes:
     sizes = _Sizes(*map(checks.positive_int, _Sizes._fields, values))
+    limits.HEADS.check("num_qo_heads", sizes.num_qo_heads)
     if sizes.num_qo_heads % sizes.num_kv_heads:
         raise ValueError(
             f"num_kv_heads must divide the {sizes.num_qo_heads} query heads, "
@@ -265,6 +266,7 @@ def _batch(
     if first := int(query_starts[0]):
         raise ValueError(f"qo_indptr must start at 0, got {first}")
     queries = validate.check_offsets("qo_indptr", query_starts, "q", None)
+    limits.QUERY_TOKENS.check("qo_indptr", int(query_starts[-1]))
     pages = validate.check_offsets("kv_indptr", page_starts, "kv_indices", len(ids))
     validate.check_lengths("kv_len_arr", lengths, pages * sizes.page_size)
     offsets = torch.cat([query_starts, page_starts, lengths]).to(device)

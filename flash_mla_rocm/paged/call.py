@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backends, checks
+from .. import backends, checks, limits
 from ..caches import Declared
 from ..formats import Pages
 from ..params import PagedAttentionParams, PageTable, Scoring
@@ -30,15 +30,14 @@ class Queries(NamedTuple):
 
 
 def queries(name: str, value: object, axes: tuple[str, ...]) -> Queries:
-    q = checks.tensor(name, value, axes, checks.HALF_DTYPES)
-    checks.no_gradient(name, q)
-    return Queries(name, q)
+    return Queries(name, checks.query(name, value, axes, checks.HALF_DTYPES))
 
 
 def attended(query: Queries, key: Given, value: Given, declared: Declared) -> tuple[Pages, Pages]:
     """The keys and values to which `query` attends."""
     q = query.q
     keys, values = layouts.pair(key, value, declared, q.device)
+    limits.SLOTS.check(key.name, keys.slots)
     h_q, d = q.shape[-2:]
     if keys.data.dtype not in (q.dtype, torch.uint8):
         raise TypeError(
@@ -54,12 +53,12 @@ def attended(query: Queries, key: Given, value: Given, declared: Declared) -> tu
     return keys, values
 
 
-def block_table(query: Queries, ids: object, lengths_name: str, lengths: object) -> PageTable:
+def block_table(
+    query: Queries, keys: Pages, ids: object, lengths_name: str, lengths: object
+) -> PageTable:
     """A row of `block_tables` and a length for each request."""
     b, device = query.requests, query.q.device
-    rows = checks.indices("block_tables", ids, ("b", "max_pages"), device)
-    if len(rows) != b:
-        raise ValueError(f"block_tables must have b = {b} rows, got {len(rows)}")
+    rows = checks.table("block_tables", ids, b, keys.page_size, device)
     return PageTable(rows, None, checks.lengths(lengths_name, lengths, "b", b, device))
 
 

@@ -62,7 +62,7 @@ def paged_attention(
         Declared("kv_cache_dtype", word),
     )
     kv = with_scale(keys, "k_scale", k_scale), with_scale(values, "v_scale", v_scale)
-    table = call.block_table(queries, block_tables, "seq_lens", seq_lens)
+    table = call.block_table(queries, keys, block_tables, "seq_lens", seq_lens)
     right = call.window("window_right", window_right)
     scoring = Scoring(
         checks.softmax_scale("scale", scale, d),

@@ -15,6 +15,8 @@ from .helpers import chunks
 from .softmax import CHUNK_ROWS, CHUNK_TOKENS, RunningAttention
 from .variant import OPS
 
+_CHUNK_KEYS = 16 * CHUNK_TOKENS  # tokens times heads: 32 MiB of float32 keys of 256 channels
+
 
 class Request(NamedTuple):
     """Where a request is in the tensors of its call."""
@@ -66,8 +68,9 @@ def _attend(params: PagedAttentionParams, request: Request, first: int, end: int
     stop = request.length
     if scoring.right >= 0:
         stop = min(earlier + end + scoring.right, stop)
-    for start in range(begin, stop, CHUNK_TOKENS):
-        tokens = torch.arange(start, min(start + CHUNK_TOKENS, stop), device=q.device)
+    step = min(CHUNK_TOKENS, _CHUNK_KEYS // h_kv)
+    for start in range(begin, stop, step):
+        tokens = torch.arange(start, min(start + step, stop), device=q.device)
         pages = request.pages[tokens // page_size].long()
         tokens, pages = tokens[pages >= 0], pages[pages >= 0]
         if len(tokens):
