@@ -1,6 +1,8 @@
 # Every target does its own set-up in build/venv, and keeps a torch that PYTHON already has.
 PYTHON ?= python3
 BIN := build/venv/bin
+BACKENDS ?= native triton
+EMULATE := env -u TRITON_INTERPRET $(BIN)/python -m tests.cdna
 
 .PHONY: demo info test test-rocm lint native environment clean
 .NOTPARALLEL:
@@ -16,13 +18,15 @@ test: environment
 	@$(BIN)/python -m build_support.native
 	@$(BIN)/python -m build_support.run_tests $(ARGS)
 
-# Executes the Triton kernels on the emulator. Unlike `test`, it fails if Triton is missing.
+# Executes the HIP and Triton kernels on the emulator. Unlike `test`, it fails without a compiler.
 test-rocm: environment
 	@$(BIN)/python -m build_support.dependencies test test-triton
-	@$(BIN)/python -m pytest -q tests/test_cdna_emulator.py
-	@for arch in gfx90a gfx942 gfx950; do \
-		env -u TRITON_INTERPRET $(BIN)/python -m tests.cdna $$arch $(ARGS) || exit; \
-	done
+	@$(BIN)/python -m pytest -q tests/test_cdna_emulator.py tests/test_cdna_counts.py
+	@for backend in $(BACKENDS); do for arch in gfx90a gfx942 gfx950; do \
+		$(EMULATE) $$arch --backend $$backend $(ARGS) || exit; \
+		$(if $(ARGS),,$(EMULATE) $$arch --backend $$backend --suite || exit;) \
+	done; done
+	@$(if $(ARGS),,$(BIN)/python -m tests.cdna.resources --check)
 
 # The linters' programs may lie in PYTHON's environment, so they are reached as modules.
 lint: environment

@@ -1,8 +1,9 @@
-"""The Triton kernels, as compiled for CDNA, give the oracle's results on the emulator.
+"""The HIP and Triton kernels, as compiled for CDNA, give the oracle's results on the emulator.
 
-These are a few of the calls; `make test-rocm` runs them all.
+These are one case of each family; `make test-rocm` runs them all.
 """
 
+import importlib.util
 import os
 import re
 import subprocess
@@ -11,13 +12,31 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("triton", reason="needs Triton")
-pytestmark = pytest.mark.compile
+from .cdna.toolchain import why_no_tools
 
-DENSE = {"schedule_kernel", "mla_decode_kernel", "combine_kernel"}
-# Each call, and the kernels that it must execute.
-EVERYWHERE = {
-    "dense-bf16": DENSE,
+pytestmark = pytest.mark.compile
+each_arch = pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
+
+# Each case, and the kernels that it must execute.
+UNSPLIT, PAGED = {"schedule_kernel", "attention_kernel"}, {"paged_kernel", "combine_kernel"}
+NATIVE = {
+    "dense-bf16": UNSPLIT | {"combine_kernel"},
+    "dense-e4m3fn": UNSPLIT | {"combine_kernel"},
+    "ragged-e4m3fnuz": {"attention_kernel", "combine_kernel"},
+    "sparse-v32": UNSPLIT | {"combine_kernel"},
+    "prefill-bf16": {"attention_kernel"},
+    "paged-decode": PAGED,
+    "paged-aiter": PAGED,
+    "count-dense-bf16-16": UNSPLIT,
+    "count-dense-e4m3fn-32": UNSPLIT,
+    "count-sparse-v4-64": UNSPLIT,
+    "count-batch-bf16-128-64": PAGED,
+    "count-asm-e4m3fnuz-128-16": PAGED,
+    "fault-barriers": UNSPLIT,
+    "fault-bounds": {"schedule_kernel"},
+}
+TRITON = {
+    "dense-bf16": {"schedule_kernel", "mla_decode_kernel", "combine_kernel"},
     "prefill-bf16": {"sparse_kernel"},
     "paged-decode": {"paged_kernel", "combine_kernel"},
     "round-trip-v4": {"write_cache_kernel", "read_cache_kernel"},
@@ -26,19 +45,44 @@ EVERYWHERE = {
     "merge": {"merge_kernel"},
     "fault-barriers": {"schedule_kernel", "mla_decode_kernel"},
     "fault-bounds": {"schedule_kernel"},
+    "fault-budget": {"schedule_kernel", "mla_decode_kernel"},
 }
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
-def test_every_kernel_on_the_emulator(arch):
+def emulate(*arguments, **settings):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    process = subprocess.run(
-        [sys.executable, "-m", "tests.cdna", arch, *EVERYWHERE],
+    return subprocess.run(
+        [sys.executable, "-m", "tests.cdna", *arguments],
         cwd=Path(__file__).parents[1],
-        env=environment,
+        env=environment | settings,
         capture_output=True,
         text=True,
     )
+
+
+def assert_cases_pass(arch, backend, cases):
+    process = emulate(arch, "--backend", backend, *cases)
     assert process.returncode == 0, process.stdout + process.stderr[-4000:]
-    passed = re.findall(rf"^{arch} triton (\S+) +ok +\d+ s +(.*)", process.stdout, re.MULTILINE)
-    assert {call: set(kernels.split()) for call, kernels in passed} == EVERYWHERE
+    passed = re.findall(rf"^{arch} {backend} (\S+) +ok +\d+ s +(.*)", process.stdout, re.MULTILINE)
+    assert {case: set(kernels.split()) for case, kernels in passed} == cases
+
+
+@each_arch
+def test_each_family_of_hip_kernels(arch):
+    if reason := why_no_tools():
+        pytest.skip(reason)
+    assert_cases_pass(arch, "native", NATIVE)
+
+
+@each_arch
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_every_triton_kernel(arch):
+    assert_cases_pass(arch, "triton", TRITON)
+
+
+def test_a_compiler_that_does_not_work_is_an_error(tmp_path):
+    (tmp_path / "clang++").touch(0o755)
+    (tmp_path / "clang++").write_text("#!/bin/sh\nexit 1\n")
+    process = emulate("gfx942", "--backend", "native", HIP_CLANG_PATH=str(tmp_path))
+    assert process.returncode == 1
+    assert re.search(r"^error: .*clang\+\+", process.stderr, re.MULTILINE)

@@ -1,15 +1,11 @@
 """The Triton kernels compile, as the backend launches them, for GPUs that need not be here."""
 
-import json
-import os
-import subprocess
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 
 from .triton_calls import varied_calls
+from .triton_compiler import compiled
 
 pytest.importorskip("triton", reason="needs Triton")
 pytestmark = pytest.mark.compile
@@ -22,19 +18,6 @@ SHARED_KIB = CDNA | RDNA | {"sm80": 163, "sm90": 227, "sm100": 227, "sm120": 99}
 def allowed_spill(kernel):
     """In bytes a thread. The sparse case holds a step's values twice, for its float32 scales."""
     return 384 if kernel["kernel"] == "sparse_kernel" else 64
-
-
-def compiled(arch):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    process = subprocess.run(
-        [sys.executable, "-m", "tests.triton_compiler", arch],
-        cwd=Path(__file__).parents[1],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert process.returncode == 0, process.stderr[-4000:]
-    return [json.loads(line) for line in process.stdout.splitlines() if line.startswith("{")]
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)

@@ -1,14 +1,16 @@
 """Compiles the Triton backend's launches for a GPU that need not be there.
 
-`python -m tests.triton_compiler ARCH` prints a line of JSON for each kernel. It takes one target a
-process, because Triton's lowering keeps state from the first.
+`python -m tests.triton_compiler ARCH [usual]` prints a line of JSON for each kernel. It takes one
+target a process, because Triton's lowering keeps state from the first.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 from flash_mla_rocm.device import Hardware
 
@@ -65,19 +67,42 @@ def spilled_bytes(kernel):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def main(arch):
+def amd_resources(kernel):
+    labels = {"registers": r"\.vgpr_count:", "occupancy": "; Occupancy:"}
+    text = kernel.asm["amdgcn"]
+    found = {name: int(re.search(rf"{label} +(\d+)", text)[1]) for name, label in labels.items()}
+    return found | {"warps": kernel.metadata.num_warps}
+
+
+def compiled(*arguments):
+    """What `main` prints, from a process of its own."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    process = subprocess.run(
+        [sys.executable, "-m", "tests.triton_compiler", *arguments],
+        cwd=Path(__file__).parents[1],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr[-4000:]
+    return [json.loads(line) for line in process.stdout.splitlines() if line.startswith("{")]
+
+
+def main(arch, only_usual=None):
     import triton
 
     triton.runtime.driver.set_active(AbsentGpu(arch))
     resized = [("resized", params) for params in resized_calls()]
     spills = {}
-    for label, params in [*resized, *varied_calls(arch).items()]:
+    for label, params in [*resized, *(() if only_usual else varied_calls(arch).items())]:
         for kernel in compile_call(params, arch):
             if kernel.hash not in spills:
                 spills[kernel.hash] = spilled_bytes(kernel)
             facts = {"shared": kernel.metadata.shared, "spilled": spills[kernel.hash]}
+            if arch.startswith("gfx"):
+                facts |= amd_resources(kernel)
             print(json.dumps({"call": label, "kernel": kernel.name, "hash": kernel.hash, **facts}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -39,8 +39,9 @@ def kernels_built(arch):
 def run_calls(arch, backend, names):
     from .calls import CALLS  # only now, since the tests that it uses look at the hardware
 
-    if unknown := [name for name in names if not fnmatch.filter(CALLS[backend], name)]:
-        return f"error: {backend} has no case {unknown[0]}, but: {' '.join(CALLS[backend])}"
+    known = CALLS["native"] | CALLS["triton"]
+    if unknown := [name for name in names if not fnmatch.filter(known, name)]:
+        return f"error: there is no case {unknown[0]}, but: {' '.join(known)}"
     chosen = [each for name in names or "*" for each in fnmatch.filter(CALLS[backend], name)]
     status, reached = 0, set()
     for name in chosen:
@@ -51,7 +52,7 @@ def run_calls(arch, backend, names):
         reached |= {launch.kernel for launch in counts.launches}
         kernels = sorted({launch.kernel.partition("<")[0] for launch in counts.launches})
         outcome = f"{'ok' if passed else 'FAILED':7}{time.process_time() - start:4.0f} s"
-        print(f"{arch} {backend} {name:26}{outcome}  {' '.join(kernels)}", flush=True)
+        print(f"{arch} {backend} {name:30} {outcome}  {' '.join(kernels)}", flush=True)
     if backend == "native" and not names and (missed := kernels_built(arch) - reached):
         return f"error: no case executes {', '.join(sorted(missed))}"
     return status

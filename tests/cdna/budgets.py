@@ -54,10 +54,12 @@ def sparse(name, rows, length, **options):
     )
 
 
-def paged(call, rows, length, *, widths=(128, 128), **options):
+def paged(call, rows, widths, length, **options):
     """The last 4 query tokens at most, so that a causal mask hides no whole step."""
-    queries = 1 if rows == 16 else 4
-    case = make_paged(CPU, [length], queries, heads=(rows // queries, 1), widths=widths, **options)
+    queries = rows // 16
+    if call == "batch" and "scales" in options:
+        options["scales"] = "head"  # it takes none for each token
+    case = make_paged(CPU, [length], queries, heads=(16, 1), widths=widths, **options)
     arguments = getattr(case, "run_arguments" if call == "batch" else f"{call}_arguments")()
     names = {"kv_cache", "key_cache", "value_cache", "K", "V", "k", "v"} & arguments.keys()
     given = {name: arguments[name] for name in names}
@@ -94,7 +96,18 @@ def keeps_its_budget(make):
 
 
 _HEIGHTS = (16, 32, 64)
-_FP8 = {"format": "e4m3fnuz", "scales": "token"}
+_NUMBERS = {
+    "bf16": {},
+    "fp16": {"dtype": torch.float16},
+    "e4m3fnuz": {"format": "e4m3fnuz", "scales": "token"},
+}
+# The call decides the layout: FlashInfer's rows, Hygon's transposed values, or AITER's packs.
+_PAGED = [
+    *product(["batch"], ["bf16", "fp16"], [(64, 64), (128, 128), (192, 128), (256, 256)]),
+    *product(["batch"], ["e4m3fnuz"], [(64, 64), (128, 128)]),
+    *product(["asm"], _NUMBERS, [(64, 64), (128, 128)]),
+    *product(["hygon", "varlen"], ["bf16"], [(128, 128)]),
+]
 _WORKLOADS = {
     **{
         f"{make.__name__}-{name}-{rows}": partial(make, name, rows)
@@ -104,5 +117,9 @@ _WORKLOADS = {
     **{f"dense-{name}-16": partial(dense, name, 16) for name in ("e4m3fnuz", "e5m2", "int8")},
     **{f"sparse-{name}-16": partial(sparse, name, 16) for name in ("v32_fnuz", "v4_fnuz")},
     "prefill-bf16-64": partial(sparse, "bf16", 64, call=Prefill, d=512),
+    **{
+        f"{call}-{name}-{widths[0]}-{rows}": partial(paged, call, rows, widths, **_NUMBERS[name])
+        for (call, name, widths), rows in product(_PAGED, (16, 64))
+    },
 }
 BUDGETS = {f"count-{name}": partial(keeps_its_budget, make) for name, make in _WORKLOADS.items()}

@@ -112,12 +112,14 @@ def merge():
 
 
 def without_barriers():
-    """The emulator must object to a real kernel that has lost its barriers."""
+    """The emulator must object to a real kernel that lacks the barrier before its first product."""
     whole = kernel.Kernel.launch
 
     def launch(self, *arguments):
-        broken = kernel.Kernel(self.assembly.replace("s_barrier", "s_nop 0"), self.name)
-        whole(self if "schedule" in self.name else broken, *arguments)
+        before, *rest = self.assembly.partition("v_mfma")
+        if rest[0]:
+            before = "s_nop 0".join(before.rsplit("s_barrier", 1))
+        whole(kernel.Kernel("".join([before, *rest]), self.name), *arguments)
 
     with mock.patch.object(kernel.Kernel, "launch", launch), pytest.raises(Fault, match="LDS race"):
         dense()

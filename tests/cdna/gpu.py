@@ -32,4 +32,4 @@ def with_processors(count):
 
 
 def bytes_of(storage):
-    return torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()

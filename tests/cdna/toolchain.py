@@ -26,7 +26,10 @@ def llvm_tool(name):
 
 
 def why_no_tools():
+    """The first release that knows gfx950 is 20."""
     try:
+        if toolchain_for(("gfx950",)).release < (20,):
+            return f"{compiler()} is too old for gfx950"
         for name in ("llvm-objdump", "llvm-readelf", "llvm-cxxfilt"):
             llvm_tool(name)
     except BuildError as error:
