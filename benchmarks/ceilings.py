@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import timing
 from .results import Ceilings
-from .workload import Calls
+from .workload import Calls, as_on
 
 _READ_BYTES = 2**31
 _SIDE = 8192
@@ -23,14 +23,14 @@ def _bf16_product(device: torch.device) -> Callable[[], Tensor]:
 
 def _fp8_product(device: torch.device) -> Callable[[], Tensor]:
     values = torch.randn(2, _SIDE, _SIDE, dtype=torch.bfloat16, device=device)
-    left, right = values.to(torch.float8_e4m3fn)
+    left, right = values.to(as_on(device, torch.float8_e4m3fn))
     one = torch.ones((), dtype=torch.float32, device=device)
     product = partial(
         torch._scaled_mm, left, right.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
     )
     try:
         product()
-    except (RuntimeError, ValueError) as error:  # this GPU does not multiply e4m3fn
+    except (RuntimeError, ValueError) as error:  # this GPU does not multiply FP8
         warnings.warn(f"the fp8 rate is that of bf16: {error}", stacklevel=2)
         return _bf16_product(device)
     return product

@@ -23,9 +23,9 @@ from .measure import measure
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        description="Times flash_mla_rocm beside FlashMLA and FlashAttention-3 where it finds "
-        "them, and beside plain PyTorch otherwise. Exits with 1 if one of our calls fails or is "
-        "inaccurate.",
+        description="Times flash_mla_rocm beside FlashMLA, FlashAttention-3 and AITER where it "
+        "finds them, and beside plain PyTorch otherwise. Exits with 1 if one of our calls fails or "
+        "is inaccurate.",
     )
     add = parser.add_argument_group("what to run (by default every case, and the overheads)")
     add.add_argument(

@@ -11,7 +11,7 @@ from torch import Tensor
 import flash_mla_rocm
 
 from . import labels
-from .peers import FA3, FLASH_MLA, FLASH_MLA_FP8, OUR_BF16, Peers
+from .peers import AITER, FA3, FLASH_MLA, FLASH_MLA_FP8, OUR_BF16, Peers
 from .workload import (
     D_V,
     DTYPE,
@@ -24,8 +24,10 @@ from .workload import (
     Lengths,
     Rival,
     Unsupported,
+    as_on,
     cold_layers,
     require_hopper,
+    require_mi300,
     require_plannable,
     shuffled_pages,
 )
@@ -91,8 +93,9 @@ class DenseWorkload:
         self.lengths = torch.tensor(self.host_lengths, dtype=torch.int32, device=device)
         self.table, pages = shuffled_pages(self.lengths, case.page_size, generator)
         layers = layers or cold_layers(sum(self.host_lengths) * D * self.cache_dtype.itemsize)
-        self.q = normal((case.batch, case.s_q, case.heads, D)).to(self.q_dtype)
-        self.caches = normal((layers, pages, case.page_size, 1, D)).to(self.cache_dtype)
+        self.q = normal((case.batch, case.s_q, case.heads, D)).to(as_on(device, self.q_dtype))
+        stored = as_on(device, self.cache_dtype)
+        self.caches = normal((layers, pages, case.page_size, 1, D)).to(stored)
         self.unit_scale = torch.ones(1, dtype=torch.float32, device=device)
 
     # `library` is flash_mla_rocm or FlashMLA: the two have one interface.
@@ -138,7 +141,32 @@ class DenseWorkload:
         if fa3 := peers.libraries.get(FA3):
             # With 0 it chooses the number of splits itself; 32 is what vLLM gives it in graphs.
             rivals += [Rival(FA3, f"splits {n}", partial(self._fa3, fa3, n)) for n in (0, 32)]
-        return rivals
+        return rivals + self._amd_rivals(peers)
+
+    def _amd_rivals(self, peers: Peers) -> list[Rival]:
+        aiter = peers.libraries.get(AITER)
+        return [Rival(AITER, "", partial(self._aiter, aiter))] if aiter else []
+
+    def _aiter(self, library: Any) -> Calls:
+        """As engines call it: every token is a page, so the same cache is listed slot by slot."""
+        require_mi300(self.q.device)
+        b, s_q, heads, _ = self.q.shape
+        if s_q > {16: 4, 128: 2}.get(heads, 0):
+            raise Unsupported("is called only for 16 heads and 4 queries, or 128 and 2, at most")
+        size, ones = self.case.page_size, torch.ones_like(self.lengths)
+        slots = (self.table[:, :, None] * size + torch.arange(size).to(ones)).flatten(1)
+        live = torch.arange(slots.shape[1]).to(ones) < self.lengths[:, None]
+        starts = (torch.cat([0 * x[:1], x.cumsum(0)]).int() for x in (s_q * ones, self.lengths))
+        lists = *starts, slots[live], ones, s_q
+        scales = dict.fromkeys(["q_scale", "kv_scale"] * (self.q_dtype == FP8), self.unit_scale)
+
+        def attend(cache: Tensor) -> Tensor:
+            out = self.q.new_empty((b * s_q, heads, D_V), dtype=DTYPE)
+            tensors = self.q.flatten(0, 1), cache.view(-1, 1, 1, D), out
+            library.mla_decode_fwd(*tensors, *lists, sm_scale=SCALE, **scales)
+            return out.unflatten(0, (b, s_q))
+
+        return [partial(attend, cache) for cache in self.caches]
 
     def _fa3(self, library: Any, splits: int) -> Calls:
         """Its q and k are the RoPE channels, and its qv and v the latent ones."""
@@ -230,7 +258,8 @@ class Fp8Workload(DenseWorkload):
 
     def rivals(self, peers: Peers) -> list[Rival]:
         library = peers.libraries.get(FLASH_MLA_FP8)
-        return [Rival(FLASH_MLA, "", partial(self._calls, library))] if library else []
+        rivals = [Rival(FLASH_MLA, "", partial(self._calls, library))] if library else []
+        return rivals + self._amd_rivals(peers)
 
 
 class Fp8CacheWorkload(DenseWorkload):
@@ -244,7 +273,7 @@ class Fp8CacheWorkload(DenseWorkload):
             softmax_scale=SCALE,
             causal=True,
             k_scale=self.unit_scale,
-            kv_cache_dtype="fp8_e4m3",
+            kv_cache_dtype="fp8_e4m3" if cache.dtype == FP8 else "fp8_e4m3fnuz",
         )
 
     def rivals(self, peers: Peers) -> list[Rival]:

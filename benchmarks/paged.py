@@ -11,15 +11,18 @@ from torch import Tensor
 import flash_mla_rocm
 
 from . import labels
-from .peers import FA3, OUR_NHD, Peers
+from .peers import AITER, FA3, OUR_NHD, Peers
 from .workload import (
     DTYPE,
     Calls,
     Cost,
     Lengths,
     Rival,
+    Unsupported,
+    as_on,
     cold_layers,
     require_hopper,
+    require_mi300,
     shuffled_pages,
 )
 
@@ -108,6 +111,7 @@ class PagedWorkload:
         normal = partial(torch.randn, dtype=DTYPE, device=device, generator=generator)
         ints = partial(torch.tensor, dtype=torch.int32, device=device)
         self.case, self.scale = case, case.d**-0.5
+        self.stored = as_on(device, case.cache_dtype)
         # FlashAttention-3 rounds its probabilities to the cache's type.
         self.agreement = 1e-1 if case.cache_dtype == FP8 else 3e-2
         queries, self.host_lengths = case.requests()
@@ -115,10 +119,10 @@ class PagedWorkload:
         self.starts, self.lengths = ints(self.host_starts), ints(self.host_lengths)
         self.table, pages = shuffled_pages(self.lengths, case.page_size, generator)
         # It also needs q in that type, so q has only numbers that the type holds.
-        self.q = normal((sum(queries), case.heads, case.d)).to(case.cache_dtype).to(DTYPE)
+        self.q = normal((sum(queries), case.heads, case.d)).to(self.stored).to(DTYPE)
         sizes = pages, case.page_size, case.cache_heads
         self.layers = [
-            [normal((*sizes, width)).to(case.cache_dtype) for width in (case.d, case.d_v)]
+            [normal((*sizes, width)).to(self.stored) for width in (case.d, case.d_v)]
             for _ in range(layers or cold_layers(case.cache_bytes()))
         ]
 
@@ -139,7 +143,7 @@ class PagedWorkload:
             *(self.starts, page_starts, self.table[live], self.lengths),
             *(case.heads, case.cache_heads, case.d, case.d_v, case.page_size),
             causal=True,
-            kv_data_type=case.cache_dtype,
+            kv_data_type=self.stored,
         )
         lse = self.q.new_empty(self.q.shape[:2], dtype=torch.float32)
 
@@ -163,11 +167,11 @@ class PagedWorkload:
             for k, v in self.layers
         ]
 
-    def _aiter(self) -> Calls:
+    def _aiter(self, library: Any = flash_mla_rocm) -> Calls:
         x, most = 16 // self.case.cache_dtype.itemsize, max(self.case.s_q, self.case.prefill)
         return [
             partial(
-                flash_mla_rocm.pa_fwd_asm,
+                library.pa_fwd_asm,
                 self.q,
                 keys.unflatten(3, (-1, x)).permute(0, 2, 3, 1, 4).contiguous(),
                 values.unflatten(1, (-1, x)).permute(0, 3, 1, 4, 2).contiguous(),
@@ -179,11 +183,24 @@ class PagedWorkload:
         ]
 
     def rivals(self, peers: Peers) -> list[Rival]:
-        """No peer reads the other layouts, so those race our call on the same values in NHD."""
+        """Where no peer reads a layout, it races our call on the same values in NHD."""
+        aiter = peers.libraries.get(AITER)
+        if aiter and self.case.variant in ("", "AITER"):
+            return [Rival(AITER, "", partial(self._their_aiter, aiter))]
         if self.case.variant not in ("", "FP8"):
             return [Rival(OUR_NHD, "", self._nhd)]
         fa3 = peers.libraries.get(FA3)
         return [Rival(FA3, f"splits {n}", partial(self._fa3, fa3, n)) for n in (0, 32) if fa3]
+
+    def _their_aiter(self, library: Any) -> Calls:
+        """It gets the same values in its own layout."""
+        require_mi300(self.q.device)
+        case = self.case
+        if (case.d, case.d_v, case.page_size, case.s_q, case.prefill) != (128, 128, 16, 1, 1):
+            raise Unsupported("is called only for one query, widths of 128 and pages of 16")
+        if case.heads > 16 * case.cache_heads:
+            raise Unsupported("is called only for up to 16 heads to a cache head")
+        return self._aiter(library)
 
     def _fa3(self, library: Any, splits: int) -> Calls:
         require_hopper(self.q.device)

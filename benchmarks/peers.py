@@ -1,4 +1,4 @@
-"""Finds FlashMLA and FlashAttention-3, and gives each one interface, wherever it came from."""
+"""Finds FlashMLA, FlashAttention-3 and AITER, and gives each one interface from any source."""
 
 import importlib
 import importlib.util
@@ -15,6 +15,7 @@ from torch import Tensor
 FLASH_MLA = "FlashMLA"
 FLASH_MLA_FP8 = "FlashMLA FP8"  # a library of its own, whose times count as FlashMLA's
 FA3 = "FA3"
+AITER = "AITER"
 PLAIN = "PyTorch"
 OUR_BF16, OUR_NHD = OUR_OWN = "our bf16", "our NHD"  # no peers: their cases are in no mean
 
@@ -177,7 +178,7 @@ _SOURCES = {
 def find(folder: Path | str | None = None) -> Peers:
     """Takes each peer from `folder`, else from its own package, else from an installed vLLM."""
     peers = Peers()
-    for name in _SOURCES:
+    for name in [*_SOURCES, AITER] if torch.version.hip else _SOURCES:
         peers.origins[name] = "not found"
         for origin, load in _candidates(name, folder):
             try:
@@ -203,7 +204,18 @@ def _libraries(folder: Path | str, stem: str) -> list[Path]:
     return sorted(Path(folder).rglob(f"{stem}*.so"))
 
 
+def _aiter() -> SimpleNamespace:
+    decode = importlib.import_module("aiter.mla").mla_decode_fwd
+    return SimpleNamespace(
+        mla_decode_fwd=decode, pa_fwd_asm=importlib.import_module("aiter").pa_fwd_asm
+    )
+
+
 def _candidates(name: str, folder: Path | str | None) -> Iterator[tuple[str, Callable[[], Any]]]:
+    if name == AITER:
+        if importlib.util.find_spec("aiter"):
+            yield "package aiter", _aiter
+        return
     package, stem, adapter = _SOURCES[name]
 
     def load(path: Path) -> Any:

@@ -6,13 +6,14 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .peers import FA3, FLASH_MLA, OUR_BF16, OUR_NHD, PLAIN
+from .peers import AITER, FA3, FLASH_MLA, OUR_BF16, OUR_NHD, PLAIN
 from .results import OURS, CaseResult, Run, mean_lead
 
 _COLOURS = {
     OURS: "#0072b2",
     FLASH_MLA: "#e69f00",
     FA3: "#009e73",
+    AITER: "#d55e00",
     PLAIN: "#999999",
     OUR_BF16: "#56b4e9",
     OUR_NHD: "#cc79a7",

@@ -35,6 +35,17 @@ def require_hopper(device: torch.device) -> None:
         raise Unsupported("needs a Hopper GPU")
 
 
+def require_mi300(device: torch.device) -> None:
+    if device.type == "cuda" and hardware(device).arch not in ("gfx942", "gfx950"):
+        raise Unsupported("needs a gfx942 or gfx950 GPU")
+
+
+def as_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The dtype that engines use for this one there: gfx942 has an FP8 of its own."""
+    fnuz = dtype == torch.float8_e4m3fn and hardware(device).arch == "gfx942"
+    return torch.float8_e4m3fnuz if fnuz else dtype
+
+
 def require_plannable(batch: int, most: int) -> None:
     if batch > most:
         raise Unsupported(f"cannot plan more than {most:,} requests")
