@@ -128,10 +128,11 @@ def _sparse(draw: Draw) -> Iterator[Sample]:
     yield _sample(mla.flash_mla_sparse_fwd, "", q, cache, draw.slots(3, 1, 200), SCALE)
 
 
-def BatchAttention(q: Tensor, keys: Tensor, values: Tensor, *lists: Tensor, **options: Any) -> Any:
+def BatchAttention(q: Tensor, keys: Tensor, values: Tensor, *lists: Any) -> Any:
     """The class's `plan` and `run`, under its name."""
     attention = mla.BatchAttention("NHD", q.device)
-    attention.plan(*lists, _HEADS, _KV_HEADS, _HEAD_WIDTH, _HEAD_WIDTH, PAGE_SIZE, True, **options)
+    shape: Any = _HEADS, _KV_HEADS, _HEAD_WIDTH, _HEAD_WIDTH, PAGE_SIZE
+    attention.plan(*lists, *shape, causal=True)
     return attention.run(q, (keys, values))
 
 
