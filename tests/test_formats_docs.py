@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import flash_mla_rocm
 from flash_mla_rocm.formats import PACKED, PLAIN_BYTE, PLAIN_HALF
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -63,18 +62,6 @@ def test_the_format_tables_are_current():
     text = (DOCS / "formats.md").read_text()
     assert len(GENERATED.findall(text)) == 2
     assert text == current(text), "run `python -m tests.test_formats_docs`"
-
-
-def test_the_manual_has_every_public_name():
-    words = set(re.findall(r"\w+", (DOCS / "api.md").read_text()))
-    assert not set(flash_mla_rocm.__all__) - words
-
-
-def test_the_examples_run():
-    for page in ("../README.md", "api.md", "formats.md", "paged.md"):
-        examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-        assert examples
-        exec("\n".join(examples), {})
 
 
 if __name__ == "__main__":

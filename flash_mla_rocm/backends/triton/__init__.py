@@ -24,6 +24,8 @@ from ...params import (
 from .tiles import why_no_tiles
 from .work import AttentionParams, keys_of, paged_work, work_of
 
+_OLDEST = (3, 4)  # torch 2.8's
+
 _KERNELS: dict[type, str] = {
     ScheduleParams: "schedule_kernel",
     MlaDecodeParams: "mla_decode_kernel",
@@ -41,9 +43,15 @@ _KERNELS: dict[type, str] = {
 @cache
 def _missing() -> str | None:
     try:
-        import triton  # noqa: F401
+        import triton
     except ImportError as error:
         return f"Triton is not installed ({error})"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST:
+        oldest = ".".join(map(str, _OLDEST))
+        return (
+            f"Triton {triton.__version__} is too old: {oldest} or later is needed, "
+            "so install the one that your torch asks for"
+        )
     return None
 
 
