@@ -3,14 +3,26 @@
 #include "mla/paged_tokens.cuh"
 
 namespace fmla {
+namespace {
+
+template <class Storage>
+void launch_bytes(const LoopArguments<PagedTokens>& args, Stream stream) {
+  const Results& results = args.results;
+  if (results.q.dtype == Dtype::kE4m3 && results.grid.rows_per_block == WideLayout::kRows) {
+    return launch_loop<WideFp8<Storage>>(args, stream);
+  }
+  launch_attention<Storage>(args, stream);
+}
+
+}  // namespace
 
 void launch_encoded_decode(const LoopArguments<PagedTokens>& args, Stream stream) {
   switch (args.format) {
     case Format::kE4m3:
     case Format::kE5m2:
     case Format::kInt8:
-      if (args.results.q.rope.data) return launch_attention<Bytes<9>>(args, stream);
-      return launch_attention<Bytes<8>>(args, stream);
+      if (args.results.q.rope.data) return launch_bytes<Bytes<9>>(args, stream);
+      return launch_bytes<Bytes<8>>(args, stream);
     case Format::kV32:
       return launch_attention<V32>(args, stream);
     default:

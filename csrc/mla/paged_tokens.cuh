@@ -1,4 +1,4 @@
-// The Source of dense decode on Hopper, whose copy engine can fetch 16-bit tokens in boxes.
+// The Source of dense decode on Hopper, whose copy engine can fetch tokens in boxes.
 #pragma once
 
 #include "common/loop/block.cuh"
@@ -8,14 +8,20 @@ namespace fmla {
 
 struct CacheMaps {
   static constexpr bool kMayHaveBoxes = true;
-  CUtensorMap maps[2];  // by Half
+  CUtensorMap maps[2];  // by Half; of encoded tokens, the upper one takes them whole
   bool boxes = false;   // whether they are valid
 
   explicit CacheMaps(const MlaDecodeParams& p) {
-    if (p.format != Format::kPlain) return;
-    const int heads = p.q.cache_heads, upper_chunks = kHalfChunks + (p.q.rope.data != nullptr);
-    boxes = encode_cache_map(maps[kLower], p.cache, heads, 0, kHalfChunks) &&
-            encode_cache_map(maps[kUpper], p.cache, heads, kHalfChunks, upper_chunks);
+    const int heads = p.q.cache_heads, chunks = kValueChunks + (p.q.rope.data != nullptr);
+    if (p.format == Format::kPlain) {
+      boxes = encode_cache_map(maps[kLower], p.cache, heads, {0, kHalfChunks}) &&
+              encode_cache_map(maps[kUpper], p.cache, heads,
+                               {kHalfChunks * kChunkBytes, chunks - kHalfChunks});
+    } else {
+      const int bytes = p.format == Format::kV32 ? V32::kBytes : 64 * chunks;
+      boxes = encode_cache_map(maps[kUpper], p.cache, heads, {0, 1, bytes, kStagedTokenBytes});
+      maps[kLower] = maps[kUpper];
+    }
   }
 };
 

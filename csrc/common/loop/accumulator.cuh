@@ -31,12 +31,16 @@ class Accumulator {
 
  private:
   using Output = typename Loop::Output;
-  static constexpr int kThreadRows = Loop::kThreadRows;
+  using Layout = typename Output::Layout;
+  static constexpr int kThreadRows = Layout::kThreadRows;
+  // Where a warp has all of 64 rows, each lane looks after two of them for the others.
+  static constexpr bool kManyRows = kThreadRows > 8;
 
   FMLA_DEVICE void add_tile(Output& output) {
     ring_.weighted[upper_.stage()].wait(upper_.phase());
     scale(output, ring_.decay[upper_.stage()]);
-    if (Loop::kTakesTurns) ring_.turn[half_][upper_.stage()].wait(upper_.phase());
+    const Half turn = Loop::kLowerFirst ? half_ : kLower;
+    if (Loop::kTakesTurns || turn == kUpper) ring_.turn[turn][upper_.stage()].wait(upper_.phase());
     if constexpr (Loop::kDirect) {
       output.accumulate(memory_.stages[upper_.stage()], half_, args_.format);
     } else {
@@ -44,7 +48,7 @@ class Accumulator {
                    half_ == kUpper ? memory_.upper[upper_.stage()].along_tokens()
                                    : memory_.lower[lower_.stage()].along_tokens());
       // The lower half has a stage less, so it goes first and is not slowed by the upper one.
-      if constexpr (Loop::kTakesTurns) {
+      if constexpr (Loop::kLowerFirst) {
         ring_.turn[kUpper][upper_.stage()].arrive_if(half_ == kLower && lane_id() == 0);
       }
       output.wait();
@@ -53,16 +57,14 @@ class Accumulator {
 
   // Most tiles raise no row's maximum, and then there is nothing to do.
   FMLA_DEVICE void scale(Output& output, const float (&by_row)[Loop::kRows]) {
-    float factors[kThreadRows];
     bool needed = false;
 #pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) {
-      factors[r] = by_row[Loop::row(r)];
-      needed |= factors[r] != 1;
+    for (int r = 0; r < (kManyRows ? 2 : kThreadRows); ++r) {
+      needed |= by_row[kManyRows ? 2 * lane_id() + r : Layout::row(r)] != 1;
     }
     if (!any_lane(needed)) return;
 #pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) output.scale(r, factors[r]);
+    for (int r = 0; r < kThreadRows; ++r) output.scale(r, by_row[Layout::row(r)]);
   }
 
   FMLA_DEVICE void release() {
@@ -93,10 +95,19 @@ class Accumulator {
 
   template <class Result>
   FMLA_DEVICE void store_whole(Output& output, const Request& request) const {
+    const auto offset_of = [&](int block_row) {
+      const Row row = results_.grid.row(memory_.place, request, block_row);
+      return row.live ? row.offset(results_.q.out) + first_channel() : -1;
+    };
+    int64_t offsets[2];
+    if constexpr (kManyRows) {
+      for (int i = 0; i < 2; ++i) offsets[i] = offset_of(2 * fresh_lane_id() + i);
+    }
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      const Row row = results_.grid.row(memory_.place, request, Loop::row(r));
-      output.template store<Result>(r, row.in(results_.q.out) + first_channel(), row.live);
+      const int64_t offset =
+          kManyRows ? from_lane(offsets[r % 2], Layout::row(r) / 2) : offset_of(Layout::row(r));
+      output.template store<Result>(r, results_.q.out.data + offset, offset >= 0);
     }
   }
 
@@ -107,7 +118,7 @@ class Accumulator {
                     destination.slot * Loop::kRows * kValueWidth + first_channel();
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      output.template store<Result>(r, rows + Loop::row(r) * kValueWidth, true);
+      output.template store<Result>(r, rows + Layout::row(r) * kValueWidth, true);
     }
   }
 
@@ -123,7 +134,7 @@ class Accumulator {
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       output.scale(r, power_of_two(-exponents[r]));
-      units[Loop::row(r) * Partials::kRowUnits] = power_of_two(exponents[r]);
+      units[Layout::row(r) * Partials::kRowUnits] = power_of_two(exponents[r]);
     }
   }
 

@@ -6,7 +6,7 @@
 // Block scales go on the float32 partial sums of Q K^T, so scores are exact.
 #pragma once
 
-#include "common/loop/narrow.cuh"
+#include "common/loop/widening_output.cuh"
 
 namespace fmla {
 
@@ -16,8 +16,10 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
   using Storage = Storage_;
   using Layout::kChunks, Layout::kRows, Layout::kThreadRows, Layout::index, Layout::long_index;
   static constexpr int kUpperStages = 4, kQueryBuffers = 1;
-  static constexpr bool kDirect = true;
-  static constexpr int kLoaderRegisters = 40, kScoreRegisters = 184, kValueRegisters = 144;
+  static constexpr bool kDirect = true, kLowerFirst = false;
+  static constexpr int kLoaderRegisters = 40;
+  static constexpr int kValueRegisters = std::is_same_v<Storage, V32> ? 136 : 144;
+  static constexpr int kScoreRegisters = 512 - kLoaderRegisters - 2 * kValueRegisters;
   using Buffers = typename Layout::template BuffersOf<kQueryBuffers>;
 
   struct Stage {
@@ -27,6 +29,12 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
     uint4 factors[std::max(Storage::kScales, 1)][kTileTokens / 8];
     int4 exponents;  // of the largest value that each score warp has
     float inverse_unit;
+
+    FMLA_DEVICE auto along_weights() const { return weights.along_channels(); }
+    FMLA_DEVICE uint32_t codes(Half half, int piece, int first_token, int chunk) const {
+      return tokens.address(first_token + lane_id()) + (half * kHalfChunks + chunk) * 64 +
+             piece * 16;
+    }
   };
 
   struct Stages {
@@ -43,15 +51,17 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
    public:
     FMLA_DEVICE void begin_request() { unit_ = unit_exponent(-127); }
 
-    FMLA_DEVICE void compute(Buffers& buffers, Stage& stage, Format format) {
-      with_code<Storage>(format, [&]<class Code>(Code) { compute_as<Code>(buffers, stage); });
+    template <class Issued>
+    FMLA_DEVICE void compute(Buffers& buffers, Stage& stage, Format format, Issued issued) {
+      with_code<Storage>(format,
+                         [&]<class Code>(Code) { compute_as<Code>(buffers, stage, issued); });
     }
 
     // Follows the barrier of the row maxima. Within a request the unit never falls, so what has
     // been summed only ever shrinks.
-    FMLA_DEVICE Units settle_units(Stage& stage, Format format) {
+    FMLA_DEVICE Units settle_units(Stage& stage) {
       if constexpr (!Storage::kBlockScaled) {
-        return {format == Format::kE4m3 ? AcrossTokens<E4m3>::kUnit : 1, 1};
+        return {1, 1};
       } else {
         const int previous = unit_;
         unit_ = max(unit_, unit_exponent(largest_of(stage.exponents)));
@@ -64,9 +74,7 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
           for (int half = 0; half < 2; ++half) {
             const int token = long_index(half);
             factors[factor_at(token)] =
-                Float16::pack(Storage::scale(stage.tokens.rows[token], scale) * inverse *
-                                  AcrossTokens<E4m3>::kUnit,
-                              0);
+                Float16::pack(Storage::scale(stage.tokens.rows[token], scale) * inverse, 0);
           }
         }
         if (threadIdx.x % kGroupThreads == 0) stage.inverse_unit = inverse;
@@ -79,13 +87,15 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
     static constexpr int kLag = 2;  // chunks whose products are in flight while one is widened
 
     // A lane gets 4 neighbouring codes of every 16, which widen_queries has matched in Q.
-    template <class Code>
-    FMLA_DEVICE void compute_as(Buffers& buffers, Stage& stage) {
+    template <class Code, class Issued>
+    FMLA_DEVICE void compute_as(Buffers& buffers, Stage& stage, Issued issued) {
       const int warp = threadIdx.x / kWarpSize % kGroupWarps;
       const uint32_t keys = stage.tokens.address(16 * warp + lane_id() % 16) + lane_id() / 16 * 16;
       const auto read = [&](int chunk, uint4(&codes)[2]) {
         for (int i = 0; i < 2; ++i) codes[i] = load_matrices(keys + chunk * 64 + i * 32);
       };
+      const AlongChannels lower = buffers.lower_queries[0].along_channels().fresh(),
+                          upper = buffers.upper_queries[0].along_channels().fresh();
       uint4 codes[Storage::kCodeChunks][2];
       read(0, codes[0]);
 
@@ -126,9 +136,7 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
         }
 
         const AlongChannels queries =
-            (kChunk < kHalfChunks ? buffers.lower_queries[0].along_channels()
-                                  : buffers.upper_queries[0].along_channels() + -kRopeOffset) +
-            kChunk * kAtomBytes;
+            (kChunk < kHalfChunks ? lower : upper + -kRopeOffset) + kChunk * kAtomBytes;
         constexpr int kGroup = group_of(kChunk);
         pin(a);
         begin_products();
@@ -148,6 +156,7 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
           }
         }
       });
+      issued();
 #pragma unroll
       for (int group = group_of(kChunks - 1 - kLag); group < kGroups; ++group) {
         wait_products<0>(partial[group]);
@@ -191,86 +200,7 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
     int unit_;  // the exponent of the unit that the value warps count
   };
 
-  // A thread's two channels are neighbours, as a transposed 16-bit load of bytes leaves them.
-  class Output : public Layout::template OutputOf<true> {
-   public:
-    FMLA_DEVICE void accumulate(const Stage& stage, Half half, Format format) {
-      with_code<Storage>(format, [&]<class Code>(Code) { accumulate_as<Code>(stage, half); });
-    }
-
-   private:
-    using Layout::template OutputOf<true>::o_;
-    static constexpr int kSteps = kTileTokens / 16;
-
-    template <class Code>
-    FMLA_DEVICE void accumulate_as(const Stage& stage, Half half) {
-      const int warp = threadIdx.x / kWarpSize % kGroupWarps;
-      const AlongChannels weights = stage.weights.along_channels();
-      pin(o_);
-      // The last chunk goes first: it may be of another kind, and is best chosen before any
-      // product.
-#pragma unroll
-      for (int own = kHalfChunks - 1; own >= 0; --own) {
-        const int chunk = half * kHalfChunks + own;
-        uint4 a[kSteps];
-        if (Storage::kCodeChunks < kValueChunks && own == kHalfChunks - 1 && half == kUpper) {
-          widen_rope(stage, warp, a);
-        } else {
-          widen_codes<Code>(stage, chunk, warp, a);
-        }
-        pin(a);
-        begin_products();
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          multiply<Float16>(o_[own], a[step], weights + step * kStepBytes);
-        }
-        commit_products();
-        if (own > 0) wait_products<1>();
-      }
-      wait_products<0>(o_);
-    }
-
-    template <class Code>
-    static FMLA_DEVICE void widen_codes(const Stage& stage, int chunk, int warp,
-                                        uint4 (&a)[kSteps]) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        // Each word is two channels of two tokens; a pair in A is one channel of both.
-        const uint4 c = load_matrices_transposed(stage.tokens.address(32 * i + lane_id()) +
-                                                 chunk * 64 + warp * 16);
-        a[2 * i] = widen_8<AcrossTokens<Code>>(c.x, c.y);
-        a[2 * i + 1] = widen_8<AcrossTokens<Code>>(c.z, c.w);
-        if constexpr (Storage::kBlockScaled) {
-          const uint4 f = stage.factors[chunk / Storage::kScaleChunks][lane_id() % 4 * 2 + i];
-          const auto times = [](uint4 v, uint32_t first, uint32_t second) {
-            return uint4{Float16::product(v.x, first), Float16::product(v.y, first),
-                         Float16::product(v.z, second), Float16::product(v.w, second)};
-          };
-          a[2 * i] = times(a[2 * i], f.x, f.y);
-          a[2 * i + 1] = times(a[2 * i + 1], f.z, f.w);
-        }
-      }
-    }
-
-    static FMLA_DEVICE void widen_rope(const Stage& stage, int warp, uint4 (&a)[kSteps]) {
-      if constexpr (Storage::kBlockScaled) {
-        const auto channels = [&](int token) {
-          const std::byte* const rope =
-              stage.tokens.rows[token + lane_id() % 4 * 2] + Storage::kRopeAt;
-          const float2 x =
-              Bfloat16::unpack(reinterpret_cast<const uint32_t*>(rope)[8 * warp + lane_id() / 4]);
-          return float2{x.x * stage.inverse_unit, x.y * stage.inverse_unit};
-        };
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          const float2 t0 = channels(16 * step), t1 = channels(16 * step + 1);
-          const float2 t8 = channels(16 * step + 8), t9 = channels(16 * step + 9);
-          a[step] = {Float16::pack(t0.x, t1.x), Float16::pack(t0.y, t1.y),
-                     Float16::pack(t8.x, t9.x), Float16::pack(t8.y, t9.y)};
-        }
-      }
-    }
-  };
+  using Output = WideningOutput<Storage, kRows, Stage>;
 };
 
 }  // namespace fmla

@@ -2,7 +2,7 @@
 //
 //     loader -> filled -> scorer -> weighted -> two accumulators -> drained -> loader
 //
-// A Source says where a request's tokens are, and a Loop (narrow.cuh, direct.cuh, wide.cuh) how the
+// A Source says where a request's tokens are, and a Loop (narrow, direct, wide or wide_fp8) how the
 // products are laid out and what bounds them.
 #pragma once
 
@@ -13,6 +13,8 @@
 #include "common/loop/narrow.cuh"
 #include "common/loop/scorer.cuh"
 #include "common/loop/wide.cuh"
+#include "common/loop/wide_fp8.cuh"
+#include "common/record.cuh"
 
 namespace fmla {
 
@@ -28,19 +30,6 @@ FMLA_DEVICE void find_work(const LoopArguments<Source>& args, BlockMemory<Loop>&
   if (threadIdx.x > 0) return;
   memory.share = share;
   memory.place = place;
-}
-
-// Tells the combine which parts hold the request that this one begins in the middle of.
-template <class Source>
-FMLA_DEVICE void record_split(const LoopArguments<Source>& args, const Share& share) {
-  SplitRecord record{.splits = 1};
-  if (share.begin.tile > 0) {
-    const int64_t first_tile = share.begin_start + args.sharing.request_cost;
-    const int64_t last_tile = first_tile + tiles_of(args.source.length(share.begin.request)) - 1;
-    const int first_part = first_tile / share.length, last_part = last_tile / share.length;
-    record = {args.source.request(share.begin.request), first_part, last_part - first_part + 1};
-  }
-  args.results.partials.records[blockIdx.x] = record;
 }
 
 template <class Loop, class Source>

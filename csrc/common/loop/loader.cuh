@@ -76,33 +76,18 @@ class Loader : Walker<Loop, Source> {
     for (int first = 0; first < kWarpTokens; first += 8) {
       if constexpr (Source::kMayHaveBoxes) {
         if (args_.source.boxes && (present >> first & 0xff) == 0xff) {
-          load_box<kHalf>(token, first, slab.piece(warp_ * kWarpTokens + first, 0));
+          this->template load_box<kHalf>(token, first, slab.piece(warp_ * kWarpTokens + first, 0));
           box_bytes += kChunks * kAtomBytes;
           continue;
         }
       }
 #pragma unroll
       for (int pass = first; pass < first + 8; pass += kPassRows) {
-        const int row = pass + lane_id() / 8, piece = lane_id() % 8;
-        const uint32_t target = slab.piece(warp_ * kWarpTokens + row, piece);
-        const std::byte* const source =
-            pointer_from_lane(token.address, row) + kHalf * kHalfChunks * kChunkBytes + piece * 16;
-#pragma unroll
-        for (int chunk = 0; chunk < kChunks; ++chunk) {
-          copy_async(target + chunk * kAtomBytes, source + chunk * kChunkBytes, present >> row & 1);
-        }
+        this->template gather<kHalf * kHalfChunks * kChunkBytes, kChunks * kChunkBytes>(
+            slab, pass, token, present);
       }
     }
     return box_bytes;
-  }
-
-  template <Half kHalf>
-  FMLA_DEVICE void load_box(const Token& token, int first, uint32_t target) {
-    const Source& source = args_.source;
-    const BoxOrigin origin{from_lane(token.offset, first), memory_.place.cache_head,
-                           from_lane(token.page, first)};
-    const Barrier& filled = this->template filled<kHalf>();
-    if (elect_lane()) copy_box(target, source.maps[kHalf], origin, filled, args_.policy);
   }
 };
 

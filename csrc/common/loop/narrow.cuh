@@ -14,7 +14,7 @@ template <class Storage, int kRows_>
 struct NarrowLayout {
   using Element = typename Storage::Element;
   static constexpr int kChunks = Storage::kChunks, kRows = kRows_;
-  static constexpr bool kQueriesInRing = false, kTakesTurns = false;
+  static constexpr bool kQueriesInRing = false, kTakesTurns = false, kFp8Scores = false;
 
   template <int kQueryBuffers>
   struct BuffersOf {
@@ -22,9 +22,9 @@ struct NarrowLayout {
     UpperSlab<kRows> upper_queries[kQueryBuffers];
   };
 
-  // [row][warp]: a row's tokens are spread over the four warps. Tiles alternate between the maxima.
+  // [row][warp]: a row's tokens are spread over the four warps.
   struct Exchange {
-    float4 maxima[2][kRows], sums[kRows];
+    float4 maxima[kRows], sums[kRows];
   };
 
   // A thread holds two tokens (or channels) of each of these rows.
@@ -46,10 +46,13 @@ struct NarrowLayout {
     FMLA_DEVICE auto& sums() { return s_; }
     FMLA_DEVICE float& at(int r, int t) { return s_[index(r, t)]; }
 
-    // Also makes sure that every warp is done with the tile's keys.
-    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Exchange& exchange,
-                                            int parity) {
-      reduce(x, exchange.maxima[parity], [](float a, float b) { return fmaxf(a, b); });
+    // Of this warp's rows. Also makes sure that every warp is done with the tile's keys.
+    static FMLA_DEVICE bool any_row(bool condition) {
+      return any_lane(any_thread<1, kGroupThreads>(condition));
+    }
+
+    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Exchange& exchange) {
+      reduce(x, exchange.maxima, [](float a, float b) { return fmaxf(a, b); });
     }
 
     static FMLA_DEVICE void sum_over_tokens(float (&x)[kThreadRows], Exchange& exchange) {
@@ -96,6 +99,8 @@ struct NarrowLayout {
   template <bool kNeighbours>
   class OutputOf {
    public:
+    using Layout = NarrowLayout;
+
     FMLA_DEVICE void scale(int r, float factor) {
 #pragma unroll
       for (auto& chunk : o_) chunk[index(r, 0)] *= factor, chunk[index(r, 1)] *= factor;
@@ -141,7 +146,7 @@ struct Narrow : NarrowLayout<Storage_, kRows_> {
   using Storage = Storage_;
   using typename Layout::Element;
   static constexpr int kUpperStages = kRows_ == 16 ? 3 : 2, kQueryBuffers = 2;  // as room allows
-  static constexpr bool kDirect = false;
+  static constexpr bool kDirect = false, kLowerFirst = kUpperStages > kLowerStages;
   static constexpr int kLoaderRegisters = 128, kScoreRegisters = 128, kValueRegisters = 128;
   using Stages = SlabStages<kUpperStages>;
   using Buffers = typename Layout::template BuffersOf<kQueryBuffers>;

@@ -35,6 +35,21 @@ class QueryRows {
     }
   }
 
+  // FP8 queries that stay FP8, 128 channels to a chunk.
+  FMLA_DEVICE void load_codes(const UpperSlab<Loop::kRows>& slab) const {
+    const uint32_t lane = fresh_lane_id(), own = lane % 8 * 8;
+#pragma unroll 1
+    for (int pass = 0; pass < kWarpRows; pass += kPassRows) {
+      const uint32_t row = pass + lane / 8;
+      const std::byte *nope = pointer_from_lane(nope_, row), *rope = pointer_from_lane(rope_, row);
+#pragma unroll
+      for (int at = 0; at < 64 * Loop::kChunks; at += 64) {
+        copy_async_8(slab.view(at / 128).piece(first_row() + row, (at % 128 + own) / 16) + own % 16,
+                     (at < kValueWidth ? nope + at : rope) + own, live_ >> row & 1);
+      }
+    }
+  }
+
   // Into L2, for queries that can only be loaded at the last moment.
   FMLA_DEVICE void prefetch() const {
     const uint32_t lane = fresh_lane_id();

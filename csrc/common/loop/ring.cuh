@@ -105,17 +105,16 @@ struct alignas(16) TileNote {
   float unit, unit_change;
 };
 
-// Counts the uses of a ring of stages.
+// Counts the uses of a ring of up to 4 stages. A ring of 3 skips a count, so that nothing divides.
 template <int kStages>
 struct Cursor {
+  static constexpr uint32_t kLap = kStages > 2 ? 4 : 2;
   uint32_t count = 0;
 
-  FMLA_DEVICE int stage() const { return count % kStages; }
-  FMLA_DEVICE int previous_stage() const { return (count + kStages - 1) % kStages; }
-  FMLA_DEVICE int phase() const { return count / kStages % 2; }
-  FMLA_DEVICE void advance() {
-    count = kStages % 2 == 0 || count + 1 < 2 * kStages ? count + 1 : 0;
-  }
+  FMLA_DEVICE int stage() const { return count % kLap; }
+  FMLA_DEVICE int previous_stage() const { return min((count - 1) % kLap, kStages - 1u); }
+  FMLA_DEVICE int phase() const { return count / kLap % 2; }
+  FMLA_DEVICE void advance() { count += stage() == kStages - 1 ? kLap - kStages + 1 : 1; }
 };
 
 // The power of two that a tile's values count, and the last tile's over it.

@@ -17,6 +17,8 @@ class Scorer {
     for (int segment = 0; segment < uniform(memory_.share.segments()); ++segment) {
       take_queries(segment);
       RunningSoftmax softmax[kThreadRows];
+#pragma unroll
+      for (float& peak : peaks_) peak = -kInfinity;
       for (bool last = false, turn_owed = false; !last; turn_owed = true) {
         const TileNote& note = ring_.note(lower_.count);
         float factors[kThreadRows];
@@ -44,10 +46,14 @@ class Scorer {
   static constexpr bool kEncoded = Loop::Storage::kEncoded;
   // Float16 weights reach 2^7, not 1, so that a long tail of small ones does not underflow.
   static constexpr float kHeadroom = std::is_same_v<typename Loop::Element, Float16> ? 7 : 0;
-  static constexpr int kStepsAfterTurn = 4;  // covers the value warps' wake-up
+  // A maximum is left alone until a score is this far above it, so most tiles exchange and scale
+  // nothing. Plain weights are rounded as coarsely as the output: a dominant one should be exact.
+  static constexpr float kSlack = kEncoded ? 8 : 4;
+  // For max_logits, a loop either keeps the true maxima too or does without slack.
+  static constexpr bool kWithPeaks = !Loop::kDirect;
 
   FMLA_DEVICE void take_queries(int segment) {
-    if constexpr (kEncoded) widen(segment);
+    if constexpr (kEncoded) prepare_encoded(segment);
     if constexpr (Loop::kQueriesInRing) {
       ring_.filled[kUpper][upper_.stage()].wait(upper_.phase());
       scores_.take_upper_queries(memory_.upper[upper_.stage()].address());
@@ -60,67 +66,82 @@ class Scorer {
     }
   }
 
-  FMLA_DEVICE void widen(int segment) {
+  FMLA_DEVICE void prepare_encoded(int segment) {
     const int request = memory_.share.begin.request + segment;
     const float k_scale = element_or(results_.options.k_scale, request, 1.f);
     const float q_scale = element_or(results_.options.q_scale, request, 1.f);
-    auto& lower = memory_.buffers.lower_queries[0];
-    auto& upper = memory_.upper_queries(upper_.stage(), 0);
     if constexpr (Loop::kDirect) {
-      // Its loader runs several requests ahead, and must not wait for the one query buffer.
-      const QueryRows<Loop> rows(results_, memory_.place, args_.source.request(request));
-      rows.template load<kLower>(lower), rows.template load<kUpper>(upper);
-      commit_copies();
-      scores_.begin_request();
-      wait_copies<0>();
+      fetch_queries(request);
     } else {
       ring_.queries_filled.wait(segment % 2);
     }
     sync_score_group();  // also: every warp is done with the scales of the last request
+    const float scale = results_.q.scale * kLog2E * q_scale * k_scale;
     if (threadIdx.x % kGroupThreads == 0) ring_.value_scale = k_scale;
-    widen_queries<Loop>(results_.q.dtype, results_.q.scale * kLog2E * q_scale * k_scale, lower,
-                        upper, ring_.row_scale);
+    if constexpr (Loop::kFp8Scores) {
+      ring_.row_scale[threadIdx.x % Loop::kRows] = scale;
+    } else {
+      widen_queries<Loop>(results_.q.dtype, scale, memory_.buffers.lower_queries[0],
+                          memory_.upper_queries(upper_.stage(), 0), ring_.row_scale);
+    }
     fence_for_async_units();
     sync_score_group();
   }
 
-  // Lets the lower value warps start on the previous tile.
+  // A stager runs several requests ahead, and must not wait for the one query buffer.
+  FMLA_DEVICE void fetch_queries(int request) {
+    const QueryRows<Loop> rows(results_, memory_.place, args_.source.request(request));
+    if constexpr (Loop::kFp8Scores) {
+      rows.load_codes(memory_.buffers.queries);
+    } else {
+      rows.template load<kLower>(memory_.buffers.lower_queries[0]);
+      rows.template load<kUpper>(memory_.buffers.upper_queries[0]);
+      scores_.begin_request();
+    }
+    commit_copies();
+    wait_copies<0>();
+  }
+
+  // Lets the value warps start on the previous tile.
   FMLA_DEVICE void give_turn(bool owed) {
     if constexpr (Loop::kTakesTurns) {
       ring_.turn[kLower][upper_.previous_stage()].arrive_if(owed && lane_id() == 0);
     }
   }
 
-  // Calls `meanwhile` once the tile's note is in.
+  // Calls `meanwhile` when the last product has been issued.
   template <class Meanwhile>
   FMLA_DEVICE void score_tile(int segment, bool turn_owed, Meanwhile meanwhile) {
+    const auto issued = [&] { give_turn(turn_owed), meanwhile(); };
     if constexpr (Loop::kDirect) {
-      ring_.filled[kUpper][upper_.stage()].wait(upper_.phase());
-      meanwhile();
-      scores_.compute(memory_.buffers, memory_.stages[upper_.stage()], args_.format);
+      await(ring_.filled[kUpper][upper_.stage()], upper_.phase(), turn_owed);
+      scores_.compute(memory_.buffers, memory_.stages[upper_.stage()], args_.format, issued);
     } else {
       // In the order in which the loader hands them over.
       constexpr Half kFirst = kEncoded ? kLower : kUpper;
       score_half<kFirst, true>(segment, turn_owed);
       score_half<kFirst == kLower ? kUpper : kLower, false>(segment, turn_owed);
-      meanwhile();
+      issued();
       wait_products<0>(scores_.sums());
     }
+  }
+
+  // While memory is the limit, holding the values back would only keep their stage longer.
+  FMLA_DEVICE void await(const Barrier& filled, int phase, bool& turn_owed) {
+    if constexpr (Loop::kTakesTurns) {
+      const bool late = !filled.has_completed(phase);
+      give_turn(turn_owed && late);
+      turn_owed = turn_owed && !late;
+    }
+    filled.wait(phase);
   }
 
   template <Half kHalf, bool kFirst>
   FMLA_DEVICE void score_half(int segment, bool& turn_owed) {
     const int stage = kHalf == kUpper ? upper_.stage() : lower_.stage();
     if (!arrived_[kHalf]) {
-      const Barrier& filled = ring_.filled[kHalf][stage];
-      const int phase = kHalf == kUpper ? upper_.phase() : lower_.phase();
-      if constexpr (Loop::kTakesTurns) {
-        // While memory is the limit, holding the values back would only keep their stage longer.
-        const bool late = !filled.has_completed(phase);
-        give_turn(turn_owed && late);
-        turn_owed = turn_owed && !late;
-      }
-      filled.wait(phase);
+      await(ring_.filled[kHalf][stage], kHalf == kUpper ? upper_.phase() : lower_.phase(),
+            turn_owed);
       fence_for_async_units();
     }
 
@@ -132,7 +153,6 @@ class Scorer {
     constexpr int kSteps = chunks_of(kHalf, Loop::kChunks) * kChunkSteps;
 #pragma unroll
     for (int step = 1; step < kSteps; ++step) {
-      if (!kFirst && step == kSteps - kStepsAfterTurn) give_turn(turn_owed);
       scores_.template add<kHalf, true>(memory_.buffers, segment, keys, step);
     }
     commit_products();
@@ -173,10 +193,9 @@ class Scorer {
 
   FMLA_DEVICE void scale_and_mask(const TileNote& note, float (&factors)[kThreadRows],
                                   RunningSoftmax (&softmax)[kThreadRows]) {
-    for_each_score([&](int r, int, float& score) { score *= factors[r]; });
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      factors[r] = 1;
+      apply_factor(r, factors[r]);
       const int visible =
           min(note.visible, kTileTokens) + results_.grid.query_of(memory_.place, Loop::row(r));
       const uint64_t hidden = visible < kTileTokens ? ~uint64_t{0} << max(visible, 0) : 0;
@@ -190,34 +209,61 @@ class Scorer {
   }
 
   // Returns the unit in which the value warps now count their sums.
-  FMLA_DEVICE float weigh(const TileNote& note, const float (&factors)[kThreadRows],
+  FMLA_DEVICE float weigh(const TileNote& note, float (&factors)[kThreadRows],
                           RunningSoftmax (&softmax)[kThreadRows], bool last) {
-    // Fused into the subtraction of the maximum, a score's factor would leave its rounding error
-    // in the exponent, which overflows for extreme scores.
-    float highest[kThreadRows];
+    float highest[kThreadRows], decay[kThreadRows];
+    const float slack = !kWithPeaks && results_.options.max_logits ? 0 : kSlack;
+    bool due = false;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      highest[r] = rounded_product(highest_of<0, kThreadTokens>(r), factors[r]);
+      highest[r] = rounded_product(highest_of<0, kThreadTokens>(r), factors[r]) - kHeadroom;
+      peaks_[r] = fmaxf(peaks_[r], highest[r]);
+      due |= highest[r] > softmax[r].max + slack || is_extreme(softmax[r]);
+      decay[r] = 1;
     }
-    Scores::max_over_tokens(highest, memory_.exchange, lower_.stage());
+    if (Scores::any_row(due)) {
+      Scores::max_over_tokens(highest, memory_.exchange);
+      // Each row decides for itself, so that its bits never depend on another.
+      bool extreme = false;
+#pragma unroll
+      for (int r = 0; r < kThreadRows; ++r) {
+        decay[r] = softmax[r].raise(highest[r] > softmax[r].max + slack ? highest[r] : -kInfinity);
+        extreme |= is_extreme(softmax[r]);
+      }
+      if (any_lane(extreme)) {
+#pragma unroll
+        for (int r = 0; r < kThreadRows; ++r) {
+          if (is_extreme(softmax[r])) apply_factor(r, factors[r]);
+        }
+      }
+    }
 
     Units units{1, 1};
     if constexpr (Loop::kDirect) {
-      units = scores_.settle_units(memory_.stages[upper_.stage()], args_.format);
+      units = scores_.settle_units(memory_.stages[upper_.stage()]);
     } else if constexpr (kEncoded) {
       units = {note.unit, note.unit_change};
     }
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      const float decay = softmax[r].raise(highest[r] - kHeadroom) * units.change;
-      if (Scores::leads_rows()) ring_.decay[upper_.stage()][Loop::row(r)] = decay;
+      if (Scores::leads_rows()) ring_.decay[upper_.stage()][Loop::row(r)] = decay[r] * units.change;
     }
-    for_each_score([&](int r, int, float& score) {
-      score = softmax[r].admit(rounded_product(score, factors[r]));
-    });
+    for_each_score([&](int r, int, float& score) { score = softmax[r].admit(score * factors[r]); });
     if constexpr (!Loop::kDirect) look_ahead(last);
     scores_.store_weights(memory_.weights(upper_.stage()));
     return units.unit;
+  }
+
+  // For such a row a score's factor is not fused into the subtraction of the maximum: it would
+  // leave its rounding error in the exponent, which can overflow.
+  static FMLA_DEVICE bool is_extreme(const RunningSoftmax& row) { return fabsf(row.max) > 256; }
+
+  FMLA_DEVICE void apply_factor(int r, float& factor) {
+#pragma unroll
+    for (int t = 0; t < kThreadTokens; ++t) {
+      scores_.at(r, t) = rounded_product(scores_.at(r, t), factor);
+    }
+    factor = 1;
   }
 
   template <int kBegin, int kEnd>
@@ -236,14 +282,18 @@ class Scorer {
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) sums[r] = softmax[r].sum;
     Scores::sum_over_tokens(sums, memory_.exchange);
+    if (kWithPeaks && results_.options.max_logits) {
+      Scores::max_over_tokens(peaks_, memory_.exchange);
+    }
 
     // Every lane has the totals of its rows, so a different lane can finish each.
     const int own = Scores::row_to_finish();
     if (own >= kThreadRows) return;
     RunningSoftmax whole;
+    float peak;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      if (r == own) whole = {softmax[r].max, sums[r]};
+      if (r == own) whole = {softmax[r].max, sums[r]}, peak = kWithPeaks ? peaks_[r] : whole.max;
     }
     const auto [request, slot] = note.destination;
     float sink = -kInfinity;
@@ -254,7 +304,7 @@ class Scorer {
       sink = element_or(results_.options.sink, row.head, sink);
       whole.store_statistics(results_.q, row);
       if (float* const max_logits = results_.options.max_logits) {
-        max_logits[row.offset(results_.q.lse)] = (whole.max + kHeadroom) * kLn2;
+        max_logits[row.offset(results_.q.lse)] = (peak + kHeadroom) * kLn2;
       }
     }
     float normaliser = whole.normaliser(sink);
@@ -277,7 +327,8 @@ class Scorer {
   RingState<Loop::kUpperStages, Loop::kRows>& ring_;
   Cursor<Loop::kUpperStages> upper_;
   Cursor<kLowerStages> lower_;
-  bool arrived_[2] = {};  // by Half, of the next tile
+  bool arrived_[2] = {};      // by Half, of the next tile
+  float peaks_[kThreadRows];  // of this thread's scores, for max_logits
   Scores scores_;
 };
 

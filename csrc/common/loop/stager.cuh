@@ -59,15 +59,33 @@ class Stager : Walker<Loop, Source> {
       const Token token = this->take(memory_.ring.note(lower_.count), present);
       if (this->more() && this->request_ != request) this->query_rows(this->request_).prefetch();
       this->template wait_for_stage<kUpper>();
-      this->template hand_over_copies<kUpper>(load(token, present));
+      this->template hand_over_copies<kUpper>(
+          load(memory_.stages[upper_.stage()].tokens, token, present));
     }
   }
 
  private:
-  // Returns the bytes that the copy engine will deliver for this warp.
-  FMLA_DEVICE int load(const Token& token, uint32_t present) {
-    const uint32_t rows = memory_.stages[upper_.stage()].tokens.address(warp_ * kWarpTokens);
+  // Each returns the bytes that the copy engine will deliver for this warp.
+  FMLA_DEVICE int load(const UpperSlab<kTileTokens>& slab, const Token& token, uint32_t present) {
+#pragma unroll
+    for (int pass = 0; pass < kWarpTokens; pass += kPassRows) {
+      this->template gather<0, Storage::kBytes>(slab, pass, token, present);
+    }
+    return 0;
+  }
+
+  FMLA_DEVICE int load(const StagedTile& tile, const Token& token, uint32_t present) {
+    const uint32_t rows = tile.address(warp_ * kWarpTokens);
     gather_scales<Storage>(rows, token);
+    if constexpr (Source::kMayHaveBoxes) {
+      if (present == kAllLanes && this->args_.source.boxes) {
+#pragma unroll
+        for (int first = 0; first < kWarpTokens; first += 8) {
+          this->template load_box<kUpper>(token, first, rows + first * kStagedTokenBytes);
+        }
+        return kWarpTokens * kStagedTokenBytes;
+      }
+    }
     if (present != kAllLanes || any_lane(reinterpret_cast<uintptr_t>(token.address) % 16)) {
       gather_bytes<Storage, 0, Storage::kBytes>(rows, token, present);
       return 0;

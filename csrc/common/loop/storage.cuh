@@ -9,7 +9,7 @@ namespace fmla {
 // The longest format. It is also 16 mod 128, so eight tokens' pieces fall in different banks.
 constexpr int kStagedTokenBytes = 656;
 
-struct alignas(16) StagedTile {
+struct alignas(128) StagedTile {
   std::byte rows[kTileTokens][kStagedTokenBytes];
   FMLA_DEVICE uint32_t address(int token) const { return shared_address(rows[token]); }
 };

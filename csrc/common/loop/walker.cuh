@@ -80,6 +80,29 @@ class Walker {
     memory_.ring.queries_used.wait((segment_of(request) + 1) % 2);
   }
 
+  // Copies kBytes from kBegin on of four of the warp's tokens, with zeros in place of absent ones.
+  template <int kBegin, int kBytes, class Target>
+  FMLA_DEVICE void gather(const Target& slab, int first, const Token& token,
+                          uint32_t present) const {
+    const int row = first + lane_id() / 8, piece = lane_id() % 8;
+    const uint32_t target = slab.piece(warp_ * kWarpTokens + row, piece);
+    const std::byte* const source = pointer_from_lane(token.address, row) + kBegin + piece * 16;
+#pragma unroll
+    for (int chunk = 0; chunk * kChunkBytes < kBytes; ++chunk) {
+      if ((chunk + 1) * kChunkBytes > kBytes && piece * 16 >= kBytes % kChunkBytes) continue;
+      copy_async(target + chunk * kAtomBytes, source + chunk * kChunkBytes, present >> row & 1);
+    }
+  }
+
+  // Has the copy engine fetch eight of the warp's tokens, which lie together.
+  template <Half kHalf>
+  FMLA_DEVICE void load_box(const Token& token, int first, uint32_t target) {
+    const BoxOrigin origin{from_lane(token.offset, first), memory_.place.cache_head,
+                           from_lane(token.page, first)};
+    if (elect_lane())
+      copy_box(target, args_.source.maps[kHalf], origin, filled<kHalf>(), args_.policy);
+  }
+
   // Arrives once each thread's copies have landed, and the warp's bytes from the copy engine.
   template <Half kHalf>
   FMLA_DEVICE void hand_over_copies(int engine_bytes) {

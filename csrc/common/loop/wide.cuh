@@ -9,17 +9,18 @@
 // registers, which also spares shared-memory bandwidth; it arrives through the ring like a tile.
 #pragma once
 
-#include "common/loop/storage.cuh"
+#include "common/loop/wide_layout.cuh"
 
 namespace fmla {
 
 template <class Storage_>
-struct Wide {
+struct Wide : WideLayout {
   using Storage = Storage_;
   using Element = typename Storage::Element;
-  static constexpr int kChunks = Storage::kChunks, kRows = 64;
+  static constexpr int kChunks = Storage::kChunks;
   static constexpr int kUpperStages = Storage::kEncoded ? 2 : 3, kQueryBuffers = 1;
-  static constexpr bool kQueriesInRing = true, kTakesTurns = true, kDirect = false;
+  static constexpr bool kQueriesInRing = true, kTakesTurns = true, kLowerFirst = true;
+  static constexpr bool kDirect = false, kFp8Scores = false;
   // The four budgets add up to 512. Products cannot use a thread's first 24 registers or last 2.
   static constexpr int kValueRegisters = 160;
   static constexpr int kScoreRegisters = !Storage::kEncoded       ? 152
@@ -37,23 +38,10 @@ struct Wide {
     LowerSlab<kRows> lower_queries[1];
   };
 
-  struct Exchange {};  // a row's tokens are all in one warp
+  class Scores : public WideLayout::ScoresOf<Storage> {
+    using WideLayout::ScoresOf<Storage>::s_;
 
-  static constexpr int kThreadRows = 2;
-  static FMLA_DEVICE int warp_row() { return threadIdx.x / kWarpSize % kGroupWarps * 16; }
-  static FMLA_DEVICE int row(int r) { return warp_row() + r * 8 + lane_id() / 4; }
-  static constexpr int index(int r, int column) { return column / 2 * 4 + r * 2 + column % 2; }
-
-  class Scores {
    public:
-    static constexpr int kThreadTokens = 16;
-    static FMLA_DEVICE int first_token() { return fresh_lane_id() % 4 * 2; }
-    static constexpr int token_step(int t) { return t / 2 * 8 + t % 2; }
-    static FMLA_DEVICE bool leads_rows() { return lane_id() % 4 == 0; }
-    static FMLA_DEVICE int row_to_finish() { return fresh_lane_id() % 4; }
-
-    FMLA_DEVICE float& at(int r, int t) { return s_[index(r, t)]; }
-
     FMLA_DEVICE void take_upper_queries(uint32_t slab) {
 #pragma unroll
       for (int step = 0; step < kUpperSteps; ++step) {
@@ -61,8 +49,6 @@ struct Wide {
                                  matrix_offset(step % kChunkSteps));
       }
     }
-
-    FMLA_DEVICE auto& sums() { return s_; }
 
     // Issues product number `step` of a half.
     template <Half kHalf, bool kAdd>
@@ -75,45 +61,16 @@ struct Wide {
       }
     }
 
-    // Also makes sure that every warp is done with the tile's keys.
-    static FMLA_DEVICE void max_over_tokens(float (&x)[kThreadRows], Exchange&, int) {
-#pragma unroll
-      for (float& v : x) {
-        for (int mask = 1; mask < 4; mask *= 2) v = fmaxf(v, from_lane_xor(v, mask));
-      }
-      if constexpr (kChunks > kValueChunks) sync_score_group();
-    }
-
-    static FMLA_DEVICE void sum_over_tokens(float (&x)[kThreadRows], Exchange&) {
-#pragma unroll
-      for (float& v : x) {
-        for (int mask = 1; mask < 4; mask *= 2) v += from_lane_xor(v, mask);
-      }
-    }
-
-    FMLA_DEVICE void store_weights(SlabView<kUpperGroupBytes> target) {
-#pragma unroll
-      for (int step = 0; step < kChunkSteps; ++step) {
-        store_matrices(target.address + matrix_offset(step), pack_8<Element>(s_ + 8 * step));
-      }
-    }
-
    private:
     static constexpr int kUpperSteps = (kChunks - kHalfChunks) * kChunkSteps;
-
-    // This lane's address in the warp's 16 x 16 block number `step` of a chunk.
-    static FMLA_DEVICE uint32_t matrix_offset(int step) {
-      return piece_offset<kUpperGroupBytes>(warp_row() + lane_id() % 16, lane_id() / 16) ^
-             step * kStepBytes;
-    }
-
     uint4 q_[kUpperSteps];
-    float s_[32];
   };
 
   // 256 channels of every row.
   class Output {
    public:
+    using Layout = WideLayout;
+
     FMLA_DEVICE void scale(int r, float factor) {
 #pragma unroll
       for (int column = 0; column < 64; ++column) at(r, column) *= factor;

@@ -66,10 +66,8 @@ void launch(const LaunchShape& shape, const Arguments& arguments, Stream stream)
   check(cudaLaunchKernelEx(&config, kKernel, arguments), "launch a kernel");
 }
 
-// Describes some chunks of a 16-bit cache to the copy engine as [page, head, chunk, token, 64], in
-// boxes of 8 tokens. Returns false where the engine cannot address this cache.
-inline bool encode_cache_map(CUtensorMap& map, const PagedCache& cache, int heads, int first_chunk,
-                             int chunks) {
+// Null if the driver has none.
+inline auto map_encoder() {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -77,22 +75,36 @@ inline bool encode_cache_map(CUtensorMap& map, const PagedCache& cache, int head
           "find cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
+  return encode;
+}
+
+// What a box takes of each of its 8 tokens: `chunks` runs of `run_bytes`, from `first_byte` on.
+// In shared memory a run has `pitch_bytes`, filled up with zeros; a pitch of 128 is swizzled.
+struct BoxShape {
+  int first_byte, chunks, run_bytes = 128, pitch_bytes = 128;
+};
+
+// Describes a cache to the copy engine as [page, head, chunk, token, 32-bit word]. Returns false
+// where the engine cannot address this cache.
+inline bool encode_cache_map(CUtensorMap& map, const PagedCache& cache, int heads, BoxShape shape) {
+  const auto encode = map_encoder();
   if (!encode || cache.pages == 0 || cache.page_size % 8) return false;
 
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[] = {64, wide(cache.page_size), wide(chunks), wide(heads),
-                              wide(cache.pages)};
+  const cuuint64_t sizes[] = {wide(shape.run_bytes / 4), wide(cache.page_size), wide(shape.chunks),
+                              wide(heads), wide(cache.pages)};
   const cuuint64_t strides[] = {wide(cache.token_stride_bytes), 128,
                                 wide(heads > 1 ? cache.head_stride_bytes : 128),
                                 wide(cache.pages > 1 ? cache.page_stride_bytes : 128)};
   for (const cuuint64_t stride : strides) {
     if (stride == 0) return false;
   }
-  const cuuint32_t box[] = {64, 8, static_cast<cuuint32_t>(chunks), 1, 1};
+  const cuuint32_t box[] = {shape.pitch_bytes / 4u, 8, static_cast<cuuint32_t>(shape.chunks), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
-  return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
-                const_cast<std::byte*>(cache.data) + first_chunk * 128, sizes, strides, box, steps,
-                CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 5,
+                const_cast<std::byte*>(cache.data) + shape.first_byte, sizes, strides, box, steps,
+                CU_TENSOR_MAP_INTERLEAVE_NONE,
+                shape.pitch_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }

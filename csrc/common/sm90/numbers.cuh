@@ -66,25 +66,6 @@ struct E4m3 {
   }
 };
 
-// For two tokens' codes of two channels, in bytes (0, 1) and (2, 3): one pair for each channel.
-template <class Code>
-struct AcrossTokens {
-  static constexpr float kUnit = 1;
-  static FMLA_DEVICE uint2 widen(uint32_t codes) { return Code::widen(transpose_bytes(codes)); }
-};
-
-// The conversion instruction is slow, and the keys need it all. Moving the bits gives each finite
-// code exactly, over 2^8. A NaN code is lost, but it has made its token's score NaN already.
-template <>
-struct AcrossTokens<E4m3> {
-  static constexpr float kUnit = 256;
-  static FMLA_DEVICE uint2 widen(uint32_t codes) {
-    constexpr uint32_t kSigns = 0x80008000, kMagnitudes = 0x3f803f80;
-    return {(codes << 8 & kSigns) | (codes << 7 & kMagnitudes),
-            (codes & kSigns) | (codes >> 1 & kMagnitudes)};
-  }
-};
-
 struct E5m2 {
   static FMLA_DEVICE uint2 widen(uint32_t codes) {
     return {__byte_perm(codes, 0, 0x1404), __byte_perm(codes, 0, 0x3424)};

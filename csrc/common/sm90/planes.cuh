@@ -6,18 +6,6 @@
 
 namespace fmla {
 
-// Null if the driver has none.
-inline auto map_encoder() {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "find cuTensorMapEncodeTiled");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  return encode;
-}
-
 struct Axis {
   int64_t size, stride_bytes;
 };

@@ -80,6 +80,18 @@ FMLA_DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
+// The same barrier, which also takes a vote.
+template <int kId, int kThreads>
+FMLA_DEVICE bool any_thread(bool condition) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(uint32_t{condition}), "n"(kId), "n"(kThreads)
+      : "memory");
+  return any;
+}
+
 // Moves a warpgroup from the kernel's kLaunched registers a thread to kWanted.
 template <int kLaunched, int kWanted>
 FMLA_DEVICE void set_registers() {

@@ -1,4 +1,4 @@
-// Warpgroup matrix products: D[64, N] += A[64, 16] B[16, N], in float32.
+// Warpgroup matrix products: D[64, N] += A[64, K] B[K, N] in float32, where K is 32 bytes.
 //
 // Thread 32 * w + 4 * g + t of the warpgroup holds, as d[4 * j + 2 * h + e], the element in
 // row 16 * w + 8 * h + g and column 8 * j + 2 * t + e.
@@ -26,6 +26,8 @@ struct Operand {
   }
   FMLA_DEVICE Operand operator+(int bytes) const { return {low + (bytes >> 4), high}; }
   FMLA_DEVICE Operand rows_on(int rows) const { return {low + rows / 8 * (high & 0xffff), high}; }
+  // Keeps what is derived from it in its loop: hoisted, it would not fit the uniform registers.
+  FMLA_DEVICE Operand fresh() const { return {static_cast<uint32_t>(uniform(low)), high}; }
   FMLA_DEVICE uint64_t descriptor() const { return uint64_t{high} << 32 | low; }
 };
 
@@ -78,17 +80,20 @@ FMLA_DEVICE void wait_products(Sums&... results) {
 #define FMLA_BIND_64(i) FMLA_BIND_32(i), FMLA_BIND_32(i + 32)
 
 #define FMLA_WGMMA_OF(types, n, count, operands, ...)                                    \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types                              \
                " {" FMLA_NAMES_##count "}, " operands ";" : FMLA_BIND_##count(0) : __VA_ARGS__)
 #define FMLA_WGMMA(...)                                                                  \
-  if constexpr (std::is_same_v<Element, Bfloat16>) FMLA_WGMMA_OF("bf16.bf16", __VA_ARGS__); \
-  else FMLA_WGMMA_OF("f16.f16", __VA_ARGS__)
+  if constexpr (std::is_same_v<Element, Bfloat16>) FMLA_WGMMA_OF("k16.f32.bf16.bf16", __VA_ARGS__); \
+  else FMLA_WGMMA_OF("k16.f32.f16.f16", __VA_ARGS__)
 
 // Both operands in shared memory; N is twice kCount. Without kAdd, D is overwritten.
 template <class Element, bool kAdd = true, int kCount, class A, class B>
 FMLA_DEVICE void multiply(float (&d)[kCount], A a, B b) {
 #define FMLA_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdd}), "n"(A::kTransposed), "n"(B::kTransposed)
-  if constexpr (kCount == 8) {
+  if constexpr (std::is_same_v<Element, E4m3>) {  // its sums keep only 14 bits
+    static_assert(kCount == 32 && !A::kTransposed && !B::kTransposed);
+    FMLA_WGMMA_OF("k32.f32.e4m3.e4m3", 64, 32, "%32, %33, %34, 1, 1", FMLA_INPUTS);
+  } else if constexpr (kCount == 8) {
     FMLA_WGMMA(16, 8, "%8, %9, %10, 1, 1, %11, %12", FMLA_INPUTS);
   } else if constexpr (kCount == 16) {
     FMLA_WGMMA(32, 16, "%16, %17, %18, 1, 1, %19, %20", FMLA_INPUTS);

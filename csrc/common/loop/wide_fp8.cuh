@@ -1,0 +1,91 @@
+// The loop for 64 rows of e4m3 queries over an e4m3 cache. The scorer bounds it, closely followed
+// by the value warps' widening.
+//
+// Q K^T runs on the FP8 tensor cores, on tokens as they are stored. P V stays in float16, as in the
+// direct loop: weights rounded to FP8 would triple the error.
+#pragma once
+
+#include "common/loop/wide_layout.cuh"
+#include "common/loop/widening_output.cuh"
+
+namespace fmla {
+
+template <class Storage_>
+struct WideFp8 : WideLayout {
+  using Storage = Storage_;
+  using Element = typename Storage::Element;
+  static constexpr int kChunks = Storage::kChunks, kUpperStages = 4;
+  static constexpr bool kQueriesInRing = false, kTakesTurns = true, kLowerFirst = false;
+  static constexpr bool kDirect = true, kFp8Scores = true;
+  static constexpr int kLoaderRegisters = 32, kScoreRegisters = 128, kValueRegisters = 176;
+
+  // A slab's chunk holds 128 channels here. The last has RoPE, and later the tile's weights.
+  struct Buffers {
+    UpperSlab<kRows> queries;
+  };
+
+  struct Stage {
+    UpperSlab<kTileTokens> tokens;
+
+    FMLA_DEVICE auto along_weights() const { return tokens.view(kHalfChunks).along_channels(); }
+    FMLA_DEVICE uint32_t codes(Half half, uint32_t piece, int first_token, int chunk) const {
+      return (tokens.view(half * kHalfChunks / 2).piece(lane_id(), piece) ^ chunk % 2 * 64) +
+             chunk / 2 * kAtomBytes + first_token / 8 * kUpperGroupBytes;
+    }
+  };
+
+  struct Stages {
+    Stage stages[kUpperStages];
+    FMLA_DEVICE auto weights(int stage) const { return stages[stage].tokens.view(kHalfChunks); }
+  };
+
+  class Scores : public ScoresOf<Storage> {
+   public:
+    // The FP8 tensor cores cut a sum to 14 bits at every step, so it is made of kSums short ones.
+    template <class Issued>
+    FMLA_DEVICE void compute(Buffers& buffers, Stage& stage, Format, Issued issued) {
+      constexpr int kSums = 6, kSteps = 2 * kChunks;
+      auto& total = this->sums();
+      float parts[2][32];
+      const AlongChannels queries = buffers.queries.along_channels(),
+                          keys = stage.tokens.along_channels();
+      fence_for_async_units();
+      const auto issue = [&](float (&d)[32], int sum) {
+        const int first = sum * kSteps / kSums;
+        multiply<E4m3, false>(d, queries + step_offset(first), keys + step_offset(first));
+#pragma unroll
+        for (int step = first + 1; step < (sum + 1) * kSteps / kSums; ++step) {
+          multiply<E4m3>(d, queries + step_offset(step), keys + step_offset(step));
+        }
+      };
+      const auto add = [&](float (&part)[32]) {
+#pragma unroll
+        for (int i = 0; i < 32; ++i) total[i] += part[i];
+        pin(total);
+      };
+#pragma unroll
+      for (int sum = 1; sum < kSums; ++sum) {
+        begin_products();
+        if (sum == 1) issue(total, 0);
+        issue(parts[sum % 2], sum);
+        commit_products();
+        if (sum == 1) continue;
+        if (sum == kSums - 1) issued();
+        wait_products<1>(total, parts[(sum - 1) % 2]);
+        add(parts[(sum - 1) % 2]);
+      }
+      wait_products<0>(parts[(kSums - 1) % 2]);
+      add(parts[(kSums - 1) % 2]);
+    }
+
+    static FMLA_DEVICE Units settle_units(Stage&) { return {1, 1}; }
+  };
+
+  struct Output : WideningOutput<Storage, kRows, Stage> {
+    FMLA_DEVICE void accumulate(const Stage& stage, Half half, Format) {
+      WideningOutput<Storage, kRows, Stage>::accumulate(stage, half, Format::kE4m3);
+    }
+  };
+};
+
+}  // namespace fmla
