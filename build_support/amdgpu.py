@@ -10,7 +10,7 @@ class Kernel(NamedTuple):
     lds_bytes: int
     occupancy: int  # waves to a SIMD
     scratch_bytes: int  # to a lane
-    spills: int  # of vector registers
+    spills: int  # vector registers to scratch, and scalar ones to lanes
 
 
 def kernels(report: str) -> list[Kernel]:
@@ -26,7 +26,7 @@ def kernels(report: str) -> list[Kernel]:
                 figures["LDS Size"],
                 figures["Occupancy"],
                 figures["ScratchSize"],
-                figures["VGPRs Spill"],
+                figures["VGPRs Spill"] + figures["SGPRs Spill"],
             )
         )
     return found

@@ -12,14 +12,16 @@ import pytest
 
 from build_support import ROOT, BuildError
 from build_support.extension import FILE_NAME, ExtensionBuild
-from build_support.toolchain import find_nvcc, toolchain_for
+from build_support.toolchain import find_clang, find_nvcc, toolchain_for
 
 needs_nvcc = pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
+needs_clang = pytest.mark.skipif(find_clang() is None, reason="needs clang")
 
 SOURCES = {
     "answer.h": "constexpr int kAnswer = 42;\n",
     "a/kernel.cu": '#include "../answer.h"\nint answer() { return kAnswer; }\n',
     "b/kernel.cu": "__global__ void clear(int* x) { *x = 0; }\n",
+    "a/kernel.hip": '#include "../answer.h"\nint answer() { return -kAnswer; }\n',
     "bindings.cpp": """
         #include <Python.h>
         int answer();
@@ -80,9 +82,16 @@ def test_only_what_changed_is_compiled_again(project, capsys):
 
 
 @pytest.mark.parametrize(
-    "arch", ["none", pytest.param("sm90a", marks=[pytest.mark.compile, needs_nvcc])]
+    ("arch", "says"),
+    [
+        ("none", None),
+        pytest.param("sm90a", "sm90a 42", marks=[pytest.mark.compile, needs_nvcc]),
+        pytest.param(
+            "gfx90a;gfx942", "gfx90a;gfx942 -42", marks=[pytest.mark.compile, needs_clang]
+        ),
+    ],
 )
-def test_a_wheel_builds_from_the_source_distribution(arch, project, tmp_path):
+def test_a_wheel_builds_from_the_source_distribution(arch, says, project, tmp_path):
     pytest.importorskip("setuptools", minversion="77")
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "LICENSE"):
         shutil.copy(ROOT / name, project)
@@ -111,4 +120,4 @@ def test_a_wheel_builds_from_the_source_distribution(arch, project, tmp_path):
     if arch == "none":
         assert not list(package.glob("*.so"))
     else:
-        assert module_says(package) == "sm90a 42"
+        assert module_says(package) == says

@@ -231,11 +231,11 @@ class PagedLoop {
   // What every step needs, in registers.
   const Span seen_ =
       uniform(Span{piece_.seen.begin, max(min(piece_.seen.end, piece_.end_tile* kStepTokens), 0)});
-  const int64_t listed_ = uniform(piece_.sequence.listed);
-  const int head_ = uniform(piece_.item.first_head);
-  const BlockTable ids_ = uniform(batch_.table.ids);
+  const int64_t listed_ = piece_.sequence.listed;
+  const int head_ = piece_.item.first_head;
+  const BlockTable ids_ = batch_.table.ids;
   const Divisor page_size_ = batch_.page_size;
-  const int pages_ = uniform(batch_.table.pages);
+  const int pages_ = batch_.table.pages;
   const void* const spare_ = args_.work.results.q.nope.data;
   const Format format_ = uniform(args_.format);
   const float cap_ = uniform(args_.scoring.cap);
