@@ -198,7 +198,7 @@ class LatentLoop {
   const bool has_rope_ = kBlockScaled || uniform(q_.rope.data);
   const Format format_ = uniform(args_.format);
   const float cap_ = uniform(args_.results.options.cap * kLog2E);
-  QueryPieces<kOwnProducts + kRopeProducts, Storage::kEncoded> queries_;
+  QueryPieces<Element, kOwnProducts + kRopeProducts, Storage::kEncoded> queries_;
   Attention<Element, kSliceChannels> rows_;
   float factor_;  // from this wave's sums to scores in base 2
   int visible_;   // how many tokens this lane's row sees, counting from the lane's first
@@ -228,21 +228,31 @@ attention_kernel(const LoopArguments<Source> args) {
   }
 }
 
+template <class Storage, int kRows, class Source>
+void launch_loop(const LoopArguments<Source>& args, Stream stream) {
+  launch<attention_kernel<Storage, kRows, Source>>(
+      {.grid = dim3(args.blocks()), .threads = kBlockThreads}, args, stream);
+  if (args.results.partials.records) launch_combine(args.results, args.blocks(), stream);
+}
+
 template <class Storage, class Source>
 void launch_attention(const LoopArguments<Source>& args, Stream stream) {
-  const LaunchShape shape{.grid = dim3(args.blocks()), .threads = kBlockThreads};
-  const int rows = args.results.grid.rows_per_block;
-  (rows == 16 ? launch<attention_kernel<Storage, 16, Source>, LoopArguments<Source>>
-   : rows == 32
-       ? launch<attention_kernel<Storage, 32, Source>, LoopArguments<Source>>
-       : launch<attention_kernel<Storage, 64, Source>, LoopArguments<Source>>)(shape, args, stream);
-  if (args.results.partials.records) launch_combine(args.results, args.blocks(), stream);
+  switch (args.results.grid.rows_per_block) {
+    case 16:
+      return launch_loop<Storage, 16>(args, stream);
+    case 32:
+      return launch_loop<Storage, 32>(args, stream);
+    case 64:
+      return launch_loop<Storage, 64>(args, stream);
+  }
+  throw std::logic_error("no main loop takes this many rows");
 }
 
 template <class Source>
 void launch_plain(const LoopArguments<Source>& args, Stream stream) {
-  if (args.results.q.dtype == Dtype::kFloat16)
+  if (args.results.q.dtype == Dtype::kFloat16) {
     return launch_attention<Plain<Float16, 9>>(args, stream);
+  }
   launch_attention<Plain<Bfloat16, 9>>(args, stream);
 }
 

@@ -9,12 +9,12 @@
 namespace fmla {
 
 // kPieces pieces of a lane's row. To meet encoded keys they become float16.
-template <int kPieces, bool kEncoded>
+template <class Element, int kPieces, bool kEncoded>
 struct QueryPieces {
   uint4 pieces[kPieces];
 
   // Piece i has this quarter's share of the 32 channels from `start(i)`. Returns the unit that the
-  // pieces count: a bfloat16 row gets one of its own, which makes the conversion exact.
+  // pieces count.
   template <class Start>
   FMLA_DEVICE float load(Dtype dtype, Start start) {
     if (kEncoded && dtype >= Dtype::kE4m3) {
@@ -29,14 +29,26 @@ struct QueryPieces {
     for (int i = 0; i < kPieces; ++i) {
       pieces[i] = load_global<uint4>(start(i, 2) + quarter_id() * sizeof(uint4));
     }
-    if (!kEncoded || dtype == Dtype::kFloat16) return 1;
+    if (kEncoded && dtype == Dtype::kBfloat16) return fill_float16<Bfloat16>();
+    return std::is_same_v<Element, Float16> ? fill_float16<Float16>() : 1;
+  }
 
-    uint32_t largest = 0;
+ private:
+  // Moves the row to the top of float16's range. That makes bfloat16 numbers exact there, and
+  // subnormal ones, which gfx90a's products would drop, normal.
+  template <class From>
+  FMLA_DEVICE float fill_float16() {
+    uint32_t largest = 0;  // the bits of either format are in the order of its magnitudes
 #pragma unroll
     for (const uint4& piece : pieces) largest = largest_pair(largest, piece);
-    const int unit = unit_exponent(exponent_above_pair(over_quarters(largest, Bfloat16::larger)));
+    const float2 top = From::unpack(over_quarters(largest, Bfloat16::larger));
+    const int unit = unit_exponent(max(exponent_above(top.x), exponent_above(top.y)));
+    const auto moved = [&](uint32_t pair) {
+      const float2 x = From::unpack(pair);
+      return Float16::pack(x.x * power_of_two(-unit), x.y * power_of_two(-unit));
+    };
 #pragma unroll
-    for (uint4& piece : pieces) piece = to_float16(piece, power_of_two(-unit));
+    for (uint4& v : pieces) v = {moved(v.x), moved(v.y), moved(v.z), moved(v.w)};
     return power_of_two(unit);
   }
 };

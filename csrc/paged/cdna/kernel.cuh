@@ -241,7 +241,7 @@ class PagedLoop {
   const float cap_ = uniform(args_.scoring.cap);
   const bool token_scales_ = kEncoded && uniform<int>(args_.scoring.token_scales);
 
-  QueryPieces<kKeyChannels / kInnerTerms, kEncoded> queries_;
+  QueryPieces<Element, kKeyChannels / kInnerTerms, kEncoded> queries_;
   Attention<Element, kValueChannels> rows_;
   Entries entries_;
   float factor_, slope_;  // of this lane's row
