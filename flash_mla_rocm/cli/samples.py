@@ -131,8 +131,8 @@ def _sparse(draw: Draw) -> Iterator[Sample]:
 def BatchAttention(q: Tensor, keys: Tensor, values: Tensor, *lists: Any) -> Any:
     """The class's `plan` and `run`, under its name."""
     attention = mla.BatchAttention("NHD", q.device)
-    shape: Any = _HEADS, _KV_HEADS, _HEAD_WIDTH, _HEAD_WIDTH, PAGE_SIZE
-    attention.plan(*lists, *shape, causal=True)
+    shape: Any = _HEADS, _KV_HEADS, _HEAD_WIDTH, _HEAD_WIDTH, PAGE_SIZE, True  # causal
+    attention.plan(*lists, *shape)
     return attention.run(q, (keys, values))
 
 

@@ -1,5 +1,7 @@
 """The public calls that are executed on the emulator. Each raises if its result is wrong."""
 
+import io
+from contextlib import redirect_stdout
 from functools import partial
 from unittest import mock
 
@@ -8,6 +10,7 @@ import torch
 
 import flash_mla_rocm as mla
 from examples import tree_mask
+from flash_mla_rocm.cli import check
 from flash_mla_rocm.formats import FORMATS
 
 from .. import test_cache_writers as writers
@@ -111,6 +114,15 @@ def merge():
     assert_merged(mla.merge_states(*states), *states)
 
 
+def every_call():
+    """`python -m flash_mla_rocm check`, without the repeats that it times."""
+    with mock.patch.object(check, "seconds_per_call", return_value=0):
+        with redirect_stdout(io.StringIO()) as table:
+            passed = check.check(CPU, "native")
+    refused = ", native: " in table.getvalue()
+    assert passed and not refused, table.getvalue()
+
+
 def without_barriers():
     """The emulator must object to a real kernel that lacks the barrier before its first product."""
     whole = kernel.Kernel.launch
@@ -164,6 +176,7 @@ _NATIVE = {
     "sparse-bf16": partial(sparse, "bf16"),
     "sparse-v4_fnuz": partial(sparse, "v4_fnuz"),
     "prefill-v32": partial(sparse, "v32", call=Prefill),
+    "every-call": every_call,
 }
 _TRITON = {
     "sparse-v41_fp4": partial(sparse, "v41_fp4"),

@@ -92,10 +92,10 @@ def _wanted():
 FILES = [f"tests/test_{file}.py" for file in _TESTS]
 
 
-def chosen(items):
-    """Of pytest's items. A line that matches none is an error."""
+def chosen(items, most=None):
+    """Of pytest's items, up to `most` for each line. A line that matches none is an error."""
     for file, name, ids in _wanted():
         named = [item for item in items if (item.path.name, item.originalname) == (file, name)]
         found = [item for item in named if ids <= set(item.callspec.id.split("-"))]
         assert found, f"{file} has no {name} with {ids}"
-        yield from found
+        yield from found[:most]

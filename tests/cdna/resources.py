@@ -24,7 +24,7 @@ _INTRODUCTION = """\
 Written by `python -m tests.cdna.resources`, from the reports of {compilers}.
 
 A cell holds the vector registers of a lane, the KiB of LDS of a workgroup, and the waves that fit a
-SIMD. On CDNA a lane has 512 registers, and no kernel spills. None of this measures speed.
+SIMD. On CDNA a lane has 512 registers, and no kernel spills to memory.
 """
 _HIP = """
 ## HIP

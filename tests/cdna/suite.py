@@ -29,7 +29,8 @@ class Selection:
     def pytest_collection_modifyitems(self, items):
         items[:] = [item for item in items if _SMALL.intersection(item.fixturenames)]
         if self.only_faults:
-            items[:] = list(faults.chosen(items))
+            # Triton would compile again for most parameters.
+            items[:] = list(faults.chosen(items, 1 if self.backend == "triton" else None))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item):

@@ -74,7 +74,8 @@ _TARGETS = {
 # sm86, sm89 and sm120 have the least shared memory since sm80.
 _OTHER_NVIDIA = _Target(99 * _KIB, _AMPERE, _NVIDIA_BYTE, _NVIDIA_PACKED)
 # A wave has half the lanes and half the registers of CDNA's. MLA spills, but less in eight waves.
-_RDNA = _Target(64 * _KIB, *[(Tiles(16, 16, 8, 1, 2, split_once=True),)] * 3)
+_RDNA_TILES = (Tiles(16, 16, 8, 1, 2, split_once=True),)
+_RDNA = _Target(64 * _KIB, _RDNA_TILES, _RDNA_TILES, _RDNA_TILES)
 _OTHER = _Target(64 * _KIB, (_SMALLEST,))
 
 
