@@ -15,6 +15,7 @@ import pytest
 from .cdna.toolchain import why_no_tools
 
 pytestmark = pytest.mark.compile
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 each_arch = pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
 
 # Each case, and the kernels that it must execute.
@@ -75,9 +76,16 @@ def test_each_family_of_hip_kernels(arch):
 
 
 @each_arch
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@needs_triton
 def test_every_triton_kernel(arch):
     assert_cases_pass(arch, "triton", TRITON)
+
+
+@needs_triton
+def test_the_listed_tests_of_faults_exist_and_one_runs():
+    process = emulate("gfx942", "--suite", "-k", "test_padding_requests_are_written_as_empty")
+    assert process.returncode == 0, process.stdout + process.stderr[-4000:]
+    assert "1 passed" in process.stdout
 
 
 def test_a_compiler_that_does_not_work_is_an_error(tmp_path):

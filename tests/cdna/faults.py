@@ -3,6 +3,8 @@
 By file. A line is a test's name, and then any of its parameters' ids that are to be taken alone.
 """
 
+import pytest
+
 _TESTS = {
     "decode_values": """
         the_tail_of_a_page_is_not_read h_q16 page_size64
@@ -50,7 +52,7 @@ _TESTS = {
     """,
     "aiter_mla": """
         ragged_queries h_q4 causal bf16
-        garbage_lists_stay_in_bounds h_q16 bound2147483648
+        garbage_lists_stay_in_bounds h_q4 bound2147483648
     """,
     "sparse_values": """
         invalid_indices_are_skipped
@@ -94,8 +96,13 @@ FILES = [f"tests/test_{file}.py" for file in _TESTS]
 
 def chosen(items, most=None):
     """Of pytest's items, up to `most` for each line. A line that matches none is an error."""
+    taken, missing = [], []
     for file, name, ids in _wanted():
         named = [item for item in items if (item.path.name, item.originalname) == (file, name)]
         found = [item for item in named if ids <= set(item.callspec.id.split("-"))]
-        assert found, f"{file} has no {name} with {ids}"
-        yield from found[:most]
+        taken += found[:most]
+        if not found:
+            missing.append(f"{file} has no {name} with {ids}")
+    if missing:
+        raise pytest.UsageError(*missing)
+    return taken

@@ -26,11 +26,12 @@ class Selection:
             only = pytest.mark.parametrize(name, [self.backend], indirect=True)
             metafunc.definition.add_marker(only)
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items):
         items[:] = [item for item in items if _SMALL.intersection(item.fixturenames)]
         if self.only_faults:
             # Triton would compile again for most parameters.
-            items[:] = list(faults.chosen(items, 1 if self.backend == "triton" else None))
+            items[:] = faults.chosen(items, 1 if self.backend == "triton" else None)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item):
