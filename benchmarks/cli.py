@@ -16,7 +16,7 @@ import flash_mla_rocm
 from flash_mla_rocm.backends import native
 from flash_mla_rocm.device import hardware
 
-from . import cases, ceilings, overheads, peers, report, results
+from . import cases, ceilings, drawn, overheads, peers, report, results, scaling, timing
 from .measure import measure
 
 
@@ -49,7 +49,21 @@ def _parser() -> argparse.ArgumentParser:
         'Paged: "h 28/4, d 192/128, b 37, len ~5000, page 16, prefill 999", with ", FP8", '
         '", Hygon" or ", AITER" for other caches',
     )
-    add.add_argument("--sweep", choices=cases.SWEEPS, help="vary this in the cases chosen")
+    survey = add.add_mutually_exclusive_group()
+    survey.add_argument("--sweep", choices=cases.SWEEPS, help="vary this in the cases chosen")
+    survey.add_argument(
+        "--scaling",
+        action="store_true",
+        help="run the cases chosen at ten times their batch and length too, and exit with 1 if "
+        "time grows faster than the tokens attended",
+    )
+    survey.add_argument(
+        "--random",
+        type=int,
+        metavar="N",
+        help="time N random shapes briefly, and list those in which a peer is faster",
+    )
+    add.add_argument("--seed", type=int, help="of the random shapes (default: 0)")
     add.add_argument(
         "--overheads",
         choices=("yes", "no", "only"),
@@ -74,10 +88,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _survey(options: argparse.Namespace) -> str | None:
+    if options.random is not None:
+        return results.RANDOM
+    return results.SCALING if options.scaling else None
+
+
 def _choose(options: argparse.Namespace) -> tuple[cases.Selection, bool]:
     """The cases to run, and whether to measure the overheads."""
     filtered = options.groups or options.cases
-    narrowed = filtered or options.shape or options.sweep
+    narrowed = filtered or options.shape or options.sweep or _survey(options)
+    if options.random is None and options.seed is not None:
+        raise ValueError("--seed needs --random")
+    if options.random is not None and (filtered or options.shape):
+        raise ValueError("--random draws its own cases, so none can be chosen")
     if options.overheads == "only":
         if narrowed or options.plot:
             raise ValueError("--overheads only runs no cases, so none can be chosen or plotted")
@@ -86,6 +110,10 @@ def _choose(options: argparse.Namespace) -> tuple[cases.Selection, bool]:
     chosen += [("custom", cases.parse(shape)) for shape in options.shape]
     if options.sweep:
         chosen = cases.sweep(options.sweep, [case for _, case in chosen] or cases.SWEPT)
+    if options.scaling:
+        chosen = scaling.enlarged([case for _, case in chosen] or scaling.USUAL)
+    if options.random is not None:
+        chosen = drawn.draw(options.random, options.seed or 0)
     wanted = options.overheads == "yes" if options.overheads else not narrowed
     return list(dict.fromkeys(chosen)), wanted
 
@@ -129,7 +157,9 @@ def _measure(
         peers=found.origins,
         ceilings=ceilings.measure(device, {case.cost().precision for _, case in chosen}),
         sweep=options.sweep,
+        survey=_survey(options),
     )
+    burst_ms = timing.BRIEF_BURST_MS if run.survey == results.RANDOM else timing.BURST_MS
     _say(report.heading(run))
 
     def keep() -> None:
@@ -138,7 +168,7 @@ def _measure(
 
     for number, (group, case) in enumerate(chosen, 1):
         _say(f"[{number}/{len(chosen)}] {case}: ", end="")
-        run.cases.append(measure(group, case, device, found, run.ceilings, options.plain))
+        run.cases.append(measure(group, case, device, found, run.ceilings, options.plain, burst_ms))
         _say(report.progress(run.cases[-1]))
         keep()
     for overhead in overheads.measure(device, found) if with_overheads else ():

@@ -46,18 +46,21 @@ def measure(
     peers: Peers,
     ceilings: Ceilings,
     with_plain: bool = False,
+    burst_ms: float = timing.BURST_MS,
 ) -> CaseResult:
     """Plain PyTorch takes part if `with_plain`, or if no other peer can run the case."""
     cost = case.cost()
     sizes = case.batch, case.lengths.mean, cost.bytes, cost.operations
     result = CaseResult(group, str(case), *sizes, ceilings.floor_us(cost))
     with surviving(OURS, result.left_out):
-        _race(case.build(device), peers, with_plain, result)
+        _race(case.build(device), peers, with_plain, burst_ms, result)
     result.fault = result.left_out.pop(OURS, result.fault)
     return result
 
 
-def _race(work: Workload, peers: Peers, with_plain: bool, result: CaseResult) -> None:
+def _race(
+    work: Workload, peers: Peers, with_plain: bool, burst_ms: float, result: CaseResult
+) -> None:
     graphs: dict[str, timing.Captured] = {}
 
     def enter(name: str, prepare: Callable[[], Calls]) -> None:
@@ -77,7 +80,7 @@ def _race(work: Workload, peers: Peers, with_plain: bool, result: CaseResult) ->
     # What is judged is what the timed replays wrote.
     for graph in graphs.values():
         graph.output.fill_(torch.nan)
-    us = timing.time_captured(graphs)
+    us = timing.time_captured(graphs, burst_ms=burst_ms)
     believed = judge(work, {name: graph.output for name, graph in graphs.items()}, result)
     result.us = us[OURS] if OURS in believed else None
     for rival in rivals:

@@ -1,7 +1,7 @@
 """A run as text."""
 
 from .peers import FLASH_MLA
-from .results import OURS, CaseResult, Run, mean_lead
+from .results import CLIFF, MOST_GROWTH, OURS, RANDOM, CaseResult, Run, mean_lead
 
 
 def heading(run: Run) -> str:
@@ -20,7 +20,14 @@ def progress(result: CaseResult) -> str:
 
 
 def render(run: Run) -> str:
-    sections = [heading(run), _cases(run), _overheads(run), _notes(run)]
+    sections = [
+        heading(run),
+        _cases(run),
+        _overheads(run),
+        _notes(run),
+        _cliffs(run),
+        _growths(run),
+    ]
     return "\n\n".join(section for section in sections if section)
 
 
@@ -91,6 +98,28 @@ def _overheads(run: Run) -> str:
         ratio = _cell(ours / theirs if ours is not None and theirs else None, "{:.2f}")
         rows.append([f"  {overhead.what} ({overhead.unit})", _cell(ours), _cell(theirs), ratio])
     return _table(rows)
+
+
+def _cliffs(run: Run) -> str:
+    if run.survey != RANDOM:
+        return ""
+    raced = sum(bool(result.counted and result.lead) for result in run.cases)
+    rows = [
+        [f"  {result.case}", f"{result.us:.1f} us", f"{result.lead:.2f}x"]
+        + [min(result.peer_us, key=result.peer_us.__getitem__)]
+        for result in run.cliffs()
+    ]
+    verdict = f"{len(rows)} of the {raced} shapes with a lead are below {CLIFF}x a peer"
+    return f"{verdict}:\n{_table(rows)}" if rows else verdict
+
+
+def _growths(run: Run) -> str:
+    rows = [
+        [f"  {result.case}", f"{growth:.2f}x", "NOT LINEAR" if growth > MOST_GROWTH else "ok"]
+        for result, growth in run.growths()
+    ]
+    title = f"time for a token attended, over that at the usual size (at most {MOST_GROWTH}x)"
+    return f"{title}:\n{_table(rows)}" if rows else ""
 
 
 def _notes(run: Run) -> str:

@@ -9,6 +9,9 @@ from .peers import OUR_OWN
 from .workload import Cost
 
 OURS = "ours"
+RANDOM, SCALING = "random", "scaling"
+CLIFF = 0.95  # a lead below this is more than noise
+MOST_GROWTH = 1.25  # of the time for a token: a long call runs at lower clocks, and with less L2
 
 
 @dataclass
@@ -65,6 +68,7 @@ class Run:
     sweep: str | None = None  # the field of CaseResult that varies within a group
     cases: list[CaseResult] = field(default_factory=list)
     overheads: list[Overhead] = field(default_factory=list)
+    survey: str | None = None  # RANDOM or SCALING
 
     def groups(self) -> dict[str, list[CaseResult]]:
         groups: dict[str, list[CaseResult]] = {}
@@ -75,8 +79,24 @@ class Run:
     def peer_names(self) -> list[str]:
         return list(dict.fromkeys(name for result in self.cases for name in result.peer_us))
 
+    def cliffs(self) -> list[CaseResult]:
+        """The cases in which a peer is clearly faster, the worst first."""
+        behind = [r for r in self.cases if r.counted and r.lead and r.lead < CLIFF]
+        return sorted(behind, key=lambda result: result.lead or 0)
+
+    def growths(self) -> list[tuple[CaseResult, float]]:
+        """Each enlarged case, and its time for a token attended over that of its base."""
+        return [
+            (result, result.us / base.us * base.operations / result.operations)
+            for base, *enlarged in (self.groups().values() if self.survey == SCALING else ())
+            for result in enlarged
+            if base.us and result.us
+        ]
+
     def sound(self) -> bool:
-        """Whether all our calls ran and gave accurate answers."""
+        """Whether all our calls ran and gave accurate answers, in no more than linear time."""
+        if any(growth > MOST_GROWTH for _, growth in self.growths()):
+            return False
         return not any(result.fault for result in self.cases) and all(
             OURS in overhead.values for overhead in self.overheads
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 from .workload import Calls
 
 BURST_MS = 10.0
+BRIEF_BURST_MS = 2.0  # for a look at many shapes
 ROUNDS = 7
 
 

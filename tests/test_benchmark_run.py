@@ -26,7 +26,7 @@ def run_on_cpu(monkeypatch, tmp_path):
     def capture(calls):
         return timing.Captured(None, calls, calls[-1]())
 
-    def time_captured(graphs):
+    def time_captured(graphs, burst_ms):
         for graph in graphs.values():
             graph.output.copy_(graph.calls[-1]())
         return {name: TIMES[name] for name in graphs}
