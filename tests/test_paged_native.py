@@ -39,6 +39,22 @@ def test_heads_that_share_a_tile(native_backend, heads, queries):
     make_paged(native_backend, [700, 3, 130], queries, **options).check()
 
 
+@each("dtype", [torch.bfloat16, torch.float16])
+@each("rise", [0.02, 0.1, 3, -0.1])
+def test_scores_that_rise_or_fall_along_the_keys(native_backend, rise, dtype):
+    """With many rows the maximum is raised late, so weights pass through their whole range."""
+    case = make_paged(native_backend, [500], 40, dtype=dtype)
+    positions = torch.arange(500, device=case.q.device)
+    case.keys.data[(*case.places(0), slice(None), 0)] = (positions[:, None] * rise).to(dtype)
+    case.q[..., 0] = 1 / case.options.scale
+    case.check(normal=False)
+
+
+@each("scale", [-0.1, 0.0])
+def test_a_scale_that_is_not_positive(native_backend, scale):
+    make_paged(native_backend, **MIXED, scale=scale).check()
+
+
 @each("page_size", [1, 5, 8, 48, 256])
 @each("format", ["bf16", "e4m3fn"])
 def test_pages_of_any_size(native_backend, format, page_size):

@@ -75,7 +75,7 @@ struct Batch {
   // The page of a token within the sequence. A negative one is skipped; one past the cache is an
   // error.
   FMLA_DEVICE int page_of(const Sequence& s, int token) const {
-    const int entry = page_size.quotient(token);
+    const uint32_t entry = page_size.quotient(token);
     if (!table.ids.data) return static_cast<int>(s.listed) + entry;
     return table.ids.data[s.listed + entry * table.ids.column_stride];
   }

@@ -9,7 +9,7 @@ namespace {
 // products err on the high side: the remaining SMs can keep the memory busy, but not help to
 // multiply.
 constexpr int kReadCost = 4, kGroupProductsCost = 7, kWarpProductsCost = 12;
-constexpr int kItemCost = 4;
+constexpr int kItemCost = 10;
 constexpr int kLeastShare = 3 * kReadCost;
 
 // Where a token's heads lie side by side, a tile takes several, so that memory is read in longer

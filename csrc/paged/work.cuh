@@ -37,10 +37,10 @@ struct Piece {
   int slot;  // of the partial result, or Partials::kWhole
 };
 
-// A part of the line, and the last start of a cache head's items that is not after its beginning.
+// A part of the line, and the item in which it begins.
 struct PartStart {
   int64_t share, position;
-  int request, head;
+  int request, head, first_row;
 };
 
 struct Work {
@@ -68,14 +68,17 @@ struct Work {
     const Stretch stretch = lay_out(batch.requests, measure, warp_sums);
     const int64_t share = max(share_of(stretch.total, by_parts), int64_t{tiling.least_share});
     const int64_t begin = part * share;
-    if (threadIdx.x == 0 && begin >= stretch.total) start = {share, begin, batch.requests, 0};
+    if (threadIdx.x == 0 && begin >= stretch.total) start = {share, begin, batch.requests, 0, 0};
 
     int64_t position = stretch.start;
     for (int request = stretch.begin; request < stretch.end && position <= begin; ++request) {
       const Cost cost = request + 1 == stretch.end ? last : cost_of(request);
       if (begin < position + cost.total()) {
         const int skipped = static_cast<uint64_t>(begin - position) / cost.of_heads;
-        start = {share, position + skipped * cost.of_heads, request, skipped << cost.head_bits};
+        PartStart found{share, position + skipped * cost.of_heads, request,
+                        skipped << cost.head_bits, 0};
+        if (cost.several) skip_rows(found, begin);
+        start = found;
       }
       position += cost.total();
     }
@@ -88,13 +91,12 @@ struct Work {
     records = records && results.records;
     if (records) results.records[part].splits = 1;
     int64_t at = start.position - part * start.share;  // from the part's beginning
-    int head = start.head;
+    int head = start.head, row = start.first_row;
     for (int request = start.request; request < batch.requests && at < start.share; ++request) {
       const Sequence sequence = batch.sequence(request);
       for (; head < results.q.cache_heads && at < start.share;
            head += 1 << head_bits_of(sequence)) {
-        for (int row = 0; row < rows_of(sequence) && at < start.share;
-             row += 1 << tiling.row_bits) {
+        for (; row < rows_of(sequence) && at < start.share; row += 1 << tiling.row_bits) {
           Piece piece = whole_item(sequence, head, row);
           const Divisor& cost = tile_cost(sequence);
           const int tiles = piece.end_tile - piece.begin_tile;
@@ -114,6 +116,7 @@ struct Work {
             results.records[part] = {piece.item, part - earlier, earlier + 1 + later};
           }
         }
+        row = 0;
       }
       head = 0;
     }
@@ -123,6 +126,7 @@ struct Work {
   struct Cost {
     int64_t of_heads;  // of the items of one set of cache heads
     int head_bits, sets;
+    bool several;  // items in a set
 
     FMLA_DEVICE int64_t total() const { return of_heads * sets; }
   };
@@ -156,15 +160,31 @@ struct Work {
             Partials::kWhole};
   }
 
+  FMLA_DEVICE int item_cost(const Sequence& s, int first_row) const {
+    const Piece whole = whole_item(s, 0, first_row);
+    return tiling.item_cost + (whole.end_tile - whole.begin_tile) * tile_cost(s).value;
+  }
+
   FMLA_DEVICE Cost cost_of(int request) const {
     const Sequence s = batch.sequence(request);
-    Cost cost{0, head_bits_of(s), results.q.cache_heads >> head_bits_of(s)};
-    const int each_tile = tile_cost(s).value;
-    for (int row = 0; row < rows_of(s); row += 1 << tiling.row_bits) {
-      const Piece whole = whole_item(s, 0, row);
-      cost.of_heads += tiling.item_cost + (whole.end_tile - whole.begin_tile) * each_tile;
-    }
+    const int rows = rows_of(s), block = 1 << tiling.row_bits;
+    Cost cost{rows > 0 ? item_cost(s, 0) : 0, head_bits_of(s),
+              results.q.cache_heads >> head_bits_of(s), rows > block};
+#pragma unroll 4
+    for (int row = block; row < rows; row += block) cost.of_heads += item_cost(s, row);
     return cost;
+  }
+
+  // Moves from a head's first item to the one that holds `begin`.
+  FMLA_DEVICE void skip_rows(PartStart& start, int64_t begin) const {
+    const Sequence s = batch.sequence(start.request);
+    const int rows = rows_of(s), block = 1 << tiling.row_bits;
+    int64_t end = start.position;
+#pragma unroll 4
+    for (int row = 0; row < rows; row += block) {
+      end += item_cost(s, row);
+      if (end <= begin) start.position = end, start.first_row = row + block;
+    }
   }
 
   // How many of an item's tiles start less than `distance` after its first.

@@ -12,8 +12,7 @@ namespace fmla::paged {
 // A walker and the copiers make up the first warpgroup. The other two attend.
 constexpr int kCopiers = kGroupWarps - 1, kAttenders = 2 * kGroupWarps;
 constexpr int kWarps = kGroupWarps + kAttenders, kThreads = kWarps * kWarpSize;
-constexpr int kWarpRows = 16;      // query rows
-constexpr int kPassChannels = 64;  // of the output, that are held and written together
+constexpr int kWarpRows = 16;  // query rows
 constexpr int kPostedPieces = 4;
 constexpr int kAttenderRegisters = 224;
 
@@ -35,9 +34,11 @@ struct Shape {
   static constexpr int kKeyBytes = kRows * kKeys * kNumberBytes;
   static constexpr int kValueBytes = kRows * kValues * kNumberBytes;
 
-  // The widest queries and sums leave a warpgroup's products no registers for their scores.
-  static constexpr bool kGroupProducts =
-      kKeys + kValues < 512 && !kEncoded && !Values::kAlongTokens;
+  static constexpr bool kGroupProducts = !kEncoded && !Values::kAlongTokens;
+  // The sums of 16 channels are those of the even ones, then those of the odd ones.
+  static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
+  // The widest queries and sums leave few registers for anything else.
+  static constexpr bool kCrowded = kValues > 128;
   static constexpr int kStages = kEncoded ? 5 : 192 * 1024 / (kKeyBytes + kValueBytes);
   static_assert(kStages >= kCopiers, "or a copier could miss a whole phase of a stage");
 };
@@ -46,14 +47,15 @@ struct Arguments {
   Work work;
   Scoring scoring;
   Source keys, values;
+  bool boxes;  // whether the copy engine can take a tile in which every token is present
   CUtensorMap key_map, value_map;
 };
 
 // What a copier says about its tile.
-struct TileNote {
-  uint32_t present[128 / kWarpSize];  // a bit for each row. Absent rows are zeros in the tile
-  bool plain;                         // every score stands as it is
-  bool impossible;                    // a length or a page is out of range
+struct alignas(4) TileNote {
+  bool plain;       // every score stands as it is
+  bool impossible;  // a length or a page is out of range
+  bool boxed;       // the copy engine wrote it
 };
 
 // Entries that one side fills and the other drains, in order.
@@ -99,21 +101,24 @@ struct PieceQueue : Ring<kPostedPieces> {
     at.advance();
   }
 
-  template <class Visit>
-  FMLA_DEVICE void for_each(Visit visit) {
-    for (Cursor at;; release(at)) {
-      wait_for_contents(at);
-      const Piece& piece = pieces[at.entry()];
-      if (uniform(piece.end_tile) == 0) return;
-      visit(piece);
-    }
+  // False at the end of the part.
+  FMLA_DEVICE bool wait_for_piece(Cursor at) const {
+    wait_for_contents(at);
+    return any_lane(pieces[at.entry()].end_tile > 0);
   }
 };
 
-// Where the attenders that have the same query rows add up their results.
+// Where attenders that have the same query rows pass on their sums, 8 rows at a time. At other
+// times each has an eighth of that room to itself.
 struct Exchange {
-  float4 sums[kAttenders][kWarpRows][kPassChannels / 4];
-  float2 softmax[kAttenders][kWarpRows];  // max and sum
+  using Posted = float2[256 / 8][kWarpSize];
+
+  Posted posted[kAttenders / 2];
+  float4 statistics[kAttenders / 2][8];  // of a row: max, sum and unit
+
+  FMLA_DEVICE uint32_t own(int warp) const {
+    return shared_address(posted) + warp * (sizeof(posted) / kAttenders);
+  }
 };
 
 template <class Shape>
@@ -130,10 +135,11 @@ struct Memory {
   Exchange exchange;
   TokenScales scales[Shape::kStages];
   TileNote notes[Shape::kStages];
+  uint32_t present[Shape::kStages][Shape::kRows / 32];  // a bit a row. Absent rows are zeros
   Stages stages;
   PieceQueue queue;
   PartStart start;
-  int64_t warp_sums[kWarps];
+  int64_t warp_sums[kGroupWarps];
 };
 
 // The units of a tile go to the heads of its item in turn, and then on along the tokens.

@@ -17,17 +17,34 @@ FMLA_DEVICE void walk(const Work& work, const PartStart& start, PieceQueue& queu
   queue.post(at, {});
 }
 
+// The next piece's queries arrive while the last one's results are written, if registers allow.
 template <class Shape>
 FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) {
+  PieceQueue& queue = memory.queue;
   typename Memory<Shape>::Stages::Cursor stage;
-  memory.queue.for_each([&](const Piece& piece) {
+  QueryRows<Shape> queries;
+  Sums<Shape> sums;
+  PieceQueue::Cursor next, last;
+  for (bool first = true;; first = false, next.advance()) {
+    const bool more = queue.wait_for_piece(next);
+    const Piece& piece = queue.pieces[next.entry()];
+    const auto load = [&] { queries.load(args, piece.item, Seat(args.work, piece.item, warp)); };
+    if (!Shape::kCrowded && more) load();
+    if (!first) {
+      sums.finish(args, memory.exchange, queue.pieces[last.entry()], warp);
+      queue.release(last);
+    }
+    if (!more) return;
+    if (Shape::kCrowded) load();
+    queries.convert(args.work.results.q.dtype);
     if constexpr (Shape::kGroupProducts) {
-      if (any_lane(!args.work.has_few_rows(piece.item.request))) {
-        return Attender<Shape, GroupProducts<Shape>>(args, memory, piece, warp).run(stage);
+      if (!any_lane(args.work.has_few_rows(piece.item.request))) {
+        Attender<Shape, GroupProducts<Shape>>(args, memory, piece, warp, queries, sums).run(stage);
+        continue;
       }
     }
-    Attender<Shape, WarpProducts<Shape>>(args, memory, piece, warp).run(stage);
-  });
+    Attender<Shape, WarpProducts<Shape>>(args, memory, piece, warp, queries, sums).run(stage);
+  }
 }
 
 template <class Shape>
@@ -42,15 +59,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     memory.stages.init(warp, Copier<Shape>::kArrivals, kAttenders);
     memory.queue.init(warp, 1, kCopiers + kAttenders);
     fence_for_async_units();
-    if (warp == kWarps - 2 && args.keys.boxes) prefetch_map(args.key_map);
-    if (warp == kWarps - 1 && args.values.boxes && args.values.has_long_lines())
+    if (warp == kWarps - 2 && args.boxes) prefetch_map(args.key_map);
+    if (warp == kWarps - 1 && args.boxes && args.values.has_long_lines())
       prefetch_map(args.value_map);
   }
   sync_warp();
   warm_arguments(args);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  args.work.find(blockIdx.x, memory.start, memory.warp_sums);
+  if (warp < kGroupWarps) args.work.find(blockIdx.x, memory.start, memory.warp_sums);
   __syncthreads();
 
   constexpr int kLaunched = 65536 / kThreads / 8 * 8;
@@ -75,6 +92,7 @@ void launch_shape(const PagedAttentionParams& p, Stream stream) {
   Arguments args{work_of(p, Shape::kGroupProducts), Scoring(p)};
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);
+  args.boxes = args.keys.boxes && args.values.boxes;
   const ItemResults& results = args.work.results;
   launch<paged_kernel<Shape>>(
       {.grid = dim3(results.parts), .threads = kThreads, .shared_bytes = sizeof(Memory<Shape>)},

@@ -1,8 +1,8 @@
 // How the keys or the values of a tile lie in shared memory, and how they get there. Each layout
 // follows its cache's, so that the copy engine moves long lines. Lanes copy what the engine cannot.
 //
-// The copy functions take 32 rows of a tile, a row being one token of one head. Each lane gives the
-// slot of one row.
+// A row of a tile is one token of one head. One lane calls `copy_boxes`, for 16 rows of one page;
+// a warp calls `copy_runs`, for 32 rows, with the slot of one in each lane.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@ constexpr int kStepTokens = 16;  // what one product sums over, and what a box o
 
 struct Source {
   Pages pages;
-  bool boxes = false;    // whether the copy engine can take a tile in which every token is present
+  bool boxes = false;    // whether the copy engine can take 16 rows at a time
   bool unpaged = false;  // pages of one token, in order: the map has them as its lines
   int line_bits = 7;     // of the bytes in a line of Columns
 
@@ -47,9 +47,10 @@ template <class Layout>
 FMLA_DEVICE void copy_rows(const Pages& pages, uint32_t tile, int first_row, Slot slot,
                            uint32_t present) {
   const std::byte* const own = slot.in(pages);
-  const int lane = fresh_lane_id(), run = lane % kLineRuns;
+  const uint32_t lane = fresh_lane_id() % kWarpSize, run = lane % kLineRuns;
 #pragma unroll 2
-  for (int row = lane / kLineRuns; row < kWarpSize; row += kWarpSize / kLineRuns) {
+  for (int first = 0; first < kWarpSize; first += kWarpSize / kLineRuns) {
+    const int row = first + lane / kLineRuns;
     const std::byte* const source = pointer_from_lane(own, row) + run * pages.channel_stride_bytes;
     const uint32_t target = tile + Layout::offset(first_row + row, run);
 #pragma unroll
@@ -89,7 +90,6 @@ struct Rows {
 
   static FMLA_DEVICE void copy_boxes(const Source& source, uint32_t tile, int row, Slot slot,
                                      const Engine& engine) {
-    if (row % kStepTokens) return;
     const int line = source.unpaged ? slot.page : slot.place, page = source.unpaged ? 0 : slot.page;
 #pragma unroll
     for (int chunk = 0; chunk < kRuns / kLineRuns; ++chunk) {
@@ -128,7 +128,6 @@ struct Packed {
 
   static FMLA_DEVICE void copy_boxes(const Source&, uint32_t tile, int row, Slot slot,
                                      const Engine& engine) {
-    if (row % kStepTokens) return;
     copy_box(tile + offset(row, 0), engine.map,
              PlaneOrigin{slot.place * kRunBytes, 0, slot.head, slot.page}, engine.landed,
              engine.policy);
@@ -153,7 +152,7 @@ struct Columns {
     const uint32_t in_line = (1 << source.line_bits) - 1, byte = run * kRunBytes;
     const uint32_t plain =
         (byte & ~in_line) * kChannels + (channel << source.line_bits) + (byte & in_line);
-    return !source.has_long_lines() ? plain : plain ^ ((plain / kLineBytes * kRunBytes) & in_line);
+    return source.has_long_lines() ? plain ^ (plain / kLineBytes * kRunBytes & in_line) : plain;
   }
 
   static Source describe(CUtensorMap& map, const Pages& pages, const PagedAttentionParams& p) {
@@ -162,23 +161,28 @@ struct Columns {
         pages.token_stride_bytes == kRunBytes ? std::gcd(page_bytes, kLineBytes) : kRunBytes;
     Source source{.pages = pages, .line_bits = std::countr_zero(static_cast<uint32_t>(line))};
     const Planes planes = planes_of(pages, p, page_bytes, {kChannels, pages.channel_stride_bytes});
-    source.boxes = !source.has_long_lines() ? pages.channel_stride_bytes == line
-                                            : encode_planes(map, planes, {line, kChannels, true});
+    source.boxes = p.table.page_size % kStepTokens == 0 &&
+                   (source.has_long_lines() ? encode_planes(map, planes, {line, kChannels, true})
+                                            : pages.channel_stride_bytes == line);
     return source;
   }
 
   static FMLA_DEVICE void copy_boxes(const Source& source, uint32_t tile, int row, Slot slot,
                                      const Engine& engine) {
-    const int byte = row * kNumberBytes;
-    if (byte & ((1 << source.line_bits) - 1)) return;
+    const int byte = row * kNumberBytes, line = 1 << source.line_bits;
+    if (byte & (line - 1)) return;
     const uint32_t target = tile + byte * kChannels;
-    if (!source.has_long_lines()) {
-      slot.place /= kRunTokens;
-      copy_bulk(target, slot.in(source.pages), kChannels << source.line_bits, engine.landed,
-                engine.policy);
-    } else {
-      copy_box(target, engine.map, PlaneOrigin{slot.place * kNumberBytes, 0, slot.head, slot.page},
-               engine.landed, engine.policy);
+    if (source.has_long_lines()) {
+      return copy_box(target, engine.map,
+                      PlaneOrigin{slot.place * kNumberBytes, 0, slot.head, slot.page},
+                      engine.landed, engine.policy);
+    }
+    slot.place = static_cast<uint32_t>(slot.place) / kRunTokens;
+    const std::byte* const first = slot.in(source.pages);
+    copy_bulk(target, first, kChannels * line, engine.landed, engine.policy);
+    if (line < kStepTokens * kNumberBytes) {
+      copy_bulk(target + kChannels * kRunBytes, first + source.pages.token_stride_bytes,
+                kChannels * kRunBytes, engine.landed, engine.policy);
     }
   }
 
@@ -192,7 +196,8 @@ struct Columns {
     slot.page = from_lane(slot.page, first_lane + skipped), slot.place /= kRunTokens;
     const std::byte* const channels = slot.in(source.pages);
 #pragma unroll 2
-    for (int channel = first_channel; channel < kChannels; channel += kRunTokens) {
+    for (int on = 0; on < kChannels; on += kRunTokens) {
+      const int channel = first_channel + on;
       copy_async_first(tile + offset(source, channel, run),
                        channels + channel * source.pages.channel_stride_bytes, end * kNumberBytes);
     }
@@ -206,7 +211,8 @@ struct Columns {
       return static_cast<uint32_t>(uint64_t{0xffffffff} << 8 * bytes);
     };
 #pragma unroll 1
-    for (int channel = first_channel; channel < kChannels; channel += kRunTokens) {
+    for (int on = 0; on < kChannels; on += kRunTokens) {
+      const int channel = first_channel + on;
       const uint32_t at = tile + offset(source, channel, run);
       const uint4 v = load_shared(at);
       store_shared(at, uint4{v.x & kept(0), v.y & kept(1), v.z & kept(2), v.w & kept(3)});

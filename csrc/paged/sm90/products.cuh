@@ -1,41 +1,36 @@
-// The two products of a warp's 16 query rows with some rows of a tile. Lane 4 * g + t holds the
-// sums of rows g and g + 8, as s[4 * j + 2 * h + e] for row 8 * h + g and column 8 * j + 2 * t + e.
+// The two products of a warp's 16 query rows with some rows of a tile. Scores lie as sums do.
 #pragma once
 
 #include "common/sm90/mma.cuh"
 #include "common/sm90/wgmma.cuh"
-#include "paged/sm90/block.cuh"
+#include "paged/sm90/queries.cuh"
+#include "paged/sm90/sums.cuh"
 
 namespace fmla::paged {
-
-template <class Shape>
-using QueryRegisters = uint4[Shape::kKeyChannels / 16];
-template <class Shape>
-using OutputRegisters = float[Shape::kValueChannels / kPassChannels][kPassChannels / 2];
 
 // Each warp multiplies by itself, a unit at a time, and widens 8-bit numbers in its registers.
 //
 // A matrix load gives a lane four neighbouring bytes where a product wants two pairs, 8 apart. The
 // other operand is ordered to match: the queries' channels, and for values along tokens the keys.
 template <class Shape>
-struct WarpProducts {
+class WarpProducts {
+ public:
   using Element = typename Shape::Element;
   using Keys = typename Shape::Keys;
   using Values = typename Shape::Values;
   static constexpr bool kByGroup = false;
   static constexpr int kTokens = Shape::kUnitRows, kSteps = kTokens / kStepTokens;
   static constexpr bool kTokensInFours = Shape::kEncoded && Values::kAlongTokens;
-  // The outputs of 16 channels are those of the even ones, then those of the odd ones.
-  static constexpr bool kChannelsInFours = Shape::kEncoded && !Values::kAlongTokens;
+
+  FMLA_DEVICE WarpProducts(QueryRows<Shape>& queries, Exchange&, int) : q_(queries.steps) {}
 
   // The token of column 8 * j + 2 * t + e.
   static FMLA_DEVICE int token(int j, int t, int e) {
     return kTokensInFours ? j / 2 * 16 + 4 * t + j % 2 * 2 + e : 8 * j + 2 * t + e;
   }
 
-  static FMLA_DEVICE void score(float (&s)[kTokens / 2], QueryRegisters<Shape>& q, uint32_t keys,
-                                int row) {
-    const uint32_t lane = lane_id();
+  FMLA_DEVICE void score(float (&s)[kTokens / 2], uint32_t keys, int row) const {
+    const uint32_t lane = own_lane();
     const uint32_t first =
         keys + Keys::offset(row + token(lane / 16, lane % 8 / 2, lane % 2), lane / 8 % 2);
 #pragma unroll
@@ -47,19 +42,19 @@ struct WarpProducts {
         const uint4 m = load_matrices(Keys::runs_on(first, run) + step * Keys::kStepBytes);
         float* const sums = s + 8 * step;
         if constexpr (Shape::kEncoded) {
-          multiply_in_warp<Element>(sums, q[run], widen(m.x));
-          multiply_in_warp<Element>(sums + 4, q[run], widen(m.z));
-          multiply_in_warp<Element>(sums, q[run + 1], widen(m.y));
-          multiply_in_warp<Element>(sums + 4, q[run + 1], widen(m.w));
+          multiply_in_warp<Element>(sums, q_[run], widen(m.x));
+          multiply_in_warp<Element>(sums + 4, q_[run], widen(m.z));
+          multiply_in_warp<Element>(sums, q_[run + 1], widen(m.y));
+          multiply_in_warp<Element>(sums + 4, q_[run + 1], widen(m.w));
         } else {
-          multiply_in_warp<Element>(sums, q[run / 2], {m.x, m.y});
-          multiply_in_warp<Element>(sums + 4, q[run / 2], {m.z, m.w});
+          multiply_in_warp<Element>(sums, q_[run / 2], {m.x, m.y});
+          multiply_in_warp<Element>(sums + 4, q_[run / 2], {m.z, m.w});
         }
       }
     }
   }
 
-  static FMLA_DEVICE void add(OutputRegisters<Shape>& o, uint4 (&p)[kSteps], const Source& source,
+  static FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source& source,
                               uint32_t values, int row) {
     if constexpr (Values::kAlongTokens) {
       add_columns(o, p, source, values, row);
@@ -69,15 +64,16 @@ struct WarpProducts {
   }
 
  private:
+  static FMLA_DEVICE uint32_t own_lane() { return Shape::kCrowded ? fresh_lane_id() : lane_id(); }
   static FMLA_DEVICE uint2 widen(uint32_t codes) { return Shape::Number::widen(codes); }
 
-  static FMLA_DEVICE float* sums_of(OutputRegisters<Shape>& o, int column) {
-    return o[column / kPassChannels] + column % kPassChannels / 2;
+  static FMLA_DEVICE float* sums_of(Sums<Shape>& o, int column) {
+    return o.chunks[column / 64] + column % 64 / 2;
   }
 
-  static FMLA_DEVICE void add_rows(OutputRegisters<Shape>& o, uint4 (&p)[kSteps], uint32_t values,
-                                   int row) {
-    const uint32_t first = values + Values::offset(row + lane_id() % 16, lane_id() / 16);
+  static FMLA_DEVICE void add_rows(Sums<Shape>& o, uint4 (&p)[kSteps], uint32_t values, int row) {
+    const uint32_t lane = own_lane();
+    const uint32_t first = values + Values::offset(row + lane % 16, lane / 16);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
@@ -100,8 +96,8 @@ struct WarpProducts {
   }
 
   // A unit is two runs of each channel.
-  static FMLA_DEVICE void add_columns(OutputRegisters<Shape>& o, uint4 (&p)[kSteps],
-                                      const Source& source, uint32_t values, uint32_t row) {
+  static FMLA_DEVICE void add_columns(Sums<Shape>& o, uint4 (&p)[kSteps], const Source& source,
+                                      uint32_t values, uint32_t row) {
     static_assert(kTokens == 2 * Values::kRunTokens);
     const uint32_t lane = lane_id();
     const uint32_t first = values + Values::offset(source, lane / 16 * 8 + lane % 8,
@@ -120,48 +116,81 @@ struct WarpProducts {
       }
     }
   }
+
+  const uint4 (&q_)[QueryRows<Shape>::kSteps];
 };
 
-// The four warps of a warpgroup multiply together, 64 tokens at a time.
+// The four warps of a warpgroup multiply together. Where registers are short they take fewer tokens
+// at a time, and keep half of the queries' channels in their own shared memory.
 template <class Shape>
-struct GroupProducts {
+class GroupProducts {
+ public:
   using Element = typename Shape::Element;
-  static constexpr bool kByGroup = true, kChannelsInFours = false;
-  static constexpr int kTokens = 64, kSteps = kTokens / kStepTokens;
+  static constexpr bool kByGroup = true;
+  static constexpr int kTokens = Shape::kCrowded ? 32 : 64, kSteps = kTokens / kStepTokens;
+
+  FMLA_DEVICE GroupProducts(QueryRows<Shape>& queries, Exchange& exchange, int warp)
+      : q_(queries.steps), parked_(exchange.own(warp - warp % kGroupWarps)) {
+    if constexpr (kHeldSteps < kQuerySteps) {
+      const uint32_t row = lane_id() % kWarpRows;
+      const uint32_t first = exchange.own(warp) + row / 8 * kParkedBytes +
+                             Parked::offset(row % 8, lane_id() / kWarpRows);
+#pragma unroll
+      for (int step = kHeldSteps; step < kQuerySteps; ++step) {
+        store_matrices(Parked::runs_on(first, 2 * (step - kHeldSteps)), q_[step]);
+      }
+      fence_for_async_units();
+      sync_attenders();
+    }
+  }
 
   static FMLA_DEVICE int token(int j, int t, int e) { return 8 * j + 2 * t + e; }
 
-  static FMLA_DEVICE void score(float (&s)[kTokens / 2], QueryRegisters<Shape>& q, uint32_t keys,
-                                int row) {
+  FMLA_DEVICE void score(float (&s)[kTokens / 2], uint32_t keys, int row) const {
     const auto first = Operand<Major::kInner>::at(keys + row * kLineBytes, 8 * kLineBytes);
-    pin(s), pin(q);
+    const auto parked = Operand<Major::kInner>::at(parked_, kParkedBytes);
+    pin(s);
     begin_products();
-    multiply<Element, false>(s, q[0], first);
+    multiply<Element, false>(s, q_[0], first);
 #pragma unroll
-    for (int run = 2; run < Shape::Keys::kRuns; run += 2) {
-      multiply<Element>(s, q[run / 2], first + Shape::Keys::runs_on(0, run));
+    for (int step = 1; step < kQuerySteps; ++step) {
+      const auto channels = first + Shape::Keys::runs_on(0, 2 * step);
+      if (step < kHeldSteps) {
+        multiply<Element>(s, q_[step], channels);
+      } else {
+        multiply<Element>(s, parked + Parked::runs_on(0, 2 * (step - kHeldSteps)), channels);
+      }
     }
     commit_products();
     wait_products<0>(s);
   }
 
-  static FMLA_DEVICE void add(OutputRegisters<Shape>& o, uint4 (&p)[kSteps], const Source&,
-                              uint32_t values, int row) {
+  static FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source&, uint32_t values,
+                              int row) {
     using Values = typename Shape::Values;
     const auto first = Operand<Major::kOuter>::at(values + row * kLineBytes, 8 * kLineBytes);
-    pin(o), pin(p);
+    pin(o.chunks), pin(p);
     begin_products();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-      for (int chunk = 0; chunk < Values::kRuns / kLineRuns; ++chunk) {
-        multiply<Element>(o[chunk], p[step],
+      for (int chunk = 0; chunk < Sums<Shape>::kChunks; ++chunk) {
+        multiply<Element>(o.chunks[chunk], p[step],
                           first + (chunk * Values::kChunkBytes + step * Values::kStepBytes));
       }
     }
     commit_products();
-    wait_products<0>(o);
+    wait_products<0>(o.chunks);
   }
+
+ private:
+  using Parked = Rows<8, 128, 2>;  // a warp has room for two
+  static constexpr int kParkedBytes = 8 * Parked::kRowBytes;
+  static constexpr int kQuerySteps = QueryRows<Shape>::kSteps;
+  static constexpr int kHeldSteps = kQuerySteps - (Shape::kCrowded ? Parked::kRuns / 2 : 0);
+
+  const uint4 (&q_)[kQuerySteps];
+  const uint32_t parked_;  // those of the warpgroup
 };
 
 }  // namespace fmla::paged

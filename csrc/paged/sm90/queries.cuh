@@ -1,0 +1,74 @@
+// A warp's 16 query rows, in its registers as the products take them.
+#pragma once
+
+#include "paged/sm90/seat.cuh"
+
+namespace fmla::paged {
+
+template <class Shape>
+class QueryRows {
+ public:
+  static constexpr int kSteps = Shape::kKeyChannels / 16;
+
+  uint4 steps[kSteps];
+  float factors[2];  // from products to scores
+  float slopes[2];
+
+  // Starts the loads. Over an 8-bit cache a lane takes four neighbouring channels of each 16.
+  FMLA_DEVICE void load(const Arguments& args, const Item& item, const Seat& seat) {
+    const ItemResults& results = args.work.results;
+    factors[0] = factors[1] = args.scoring.key_factor(item.first_head + seat.head);
+    const Row rows[] = {item.row(results.group, item.index(seat.head, seat.row(0))),
+                        item.row(results.group, item.index(seat.head, seat.row(1)))};
+    slopes[0] = slopes[1] = 0;
+    if (args.scoring.slopes.data) {
+      slopes[0] = args.scoring.slope(rows[0]), slopes[1] = args.scoring.slope(rows[1]);
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const auto* const row =
+          static_cast<const uint16_t*>(results.q.nope.data) + rows[h].offset(results.q.nope);
+      const auto* const pairs =
+          reinterpret_cast<const uint32_t*>(row) + lane_id() % 4 * (Shape::kEncoded ? 2 : 1);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        first_pair(step, h) = rows[h].live ? pairs[8 * step] : 0;
+        second_pair(step, h) = rows[h].live ? pairs[8 * step + (Shape::kEncoded ? 1 : 4)] : 0;
+      }
+    }
+  }
+
+  // Makes them numbers of the products' type.
+  FMLA_DEVICE void convert(Dtype dtype) {
+    if (Shape::kEncoded && dtype == Dtype::kBfloat16) {
+      factors[0] *= fit_float16(0), factors[1] *= fit_float16(1);
+    }
+  }
+
+ private:
+  FMLA_DEVICE uint32_t& first_pair(int step, int h) { return h ? steps[step].y : steps[step].x; }
+  FMLA_DEVICE uint32_t& second_pair(int step, int h) { return h ? steps[step].w : steps[step].z; }
+
+  // Turns a bfloat16 row into float16 numbers below 2^15, and returns the power of two they count.
+  FMLA_DEVICE float fit_float16(int h) {
+    const auto for_each_pair = [&](auto visit) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        visit(first_pair(step, h)), visit(second_pair(step, h));
+      }
+    };
+    uint32_t largest = 0;
+    for_each_pair([&](uint32_t pair) { largest = Bfloat16::larger(largest, pair); });
+    const float2 both = Bfloat16::unpack(largest);
+    const float top = max_over_row(fmaxf(fabsf(both.x), fabsf(both.y)));
+    const int unit = max(__float_as_int(top) >> 23, 15) - 14;  // its biased exponent
+    const float inverse = __int_as_float((254 - unit) << 23);
+    for_each_pair([&](uint32_t& pair) {
+      const float2 x = Bfloat16::unpack(pair);
+      pair = Float16::pack(x.x * inverse, x.y * inverse);
+    });
+    return __int_as_float(unit << 23);
+  }
+};
+
+}  // namespace fmla::paged

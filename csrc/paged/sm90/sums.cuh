@@ -1,0 +1,148 @@
+// A warp's running results for 16 query rows, and how they leave the block. Lane 4 * g + t holds
+// row 8 * h + g and column 8 * j + 2 * t + e of each 64 as element 4 * j + 2 * h + e.
+#pragma once
+
+#include "paged/sm90/seat.cuh"
+
+namespace fmla::paged {
+
+template <class Shape>
+class Sums {
+ public:
+  static constexpr int kChunks = Shape::kValueChannels / 64;
+
+  float chunks[kChunks][32];
+  RunningSoftmax softmax[2];  // each lane sums its own tokens
+  float units[2];             // what a row's sums count, over an 8-bit cache
+
+  FMLA_DEVICE void clear(float unit) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      softmax[h] = {}, units[h] = unit;
+      for_each_pair(h, [](int, float& x, float& y) { x = y = 0; });
+    }
+  }
+
+  FMLA_DEVICE void scale(int h, float factor) {
+    for_each_pair(h, [&](int, float& x, float& y) { x *= factor, y *= factor; });
+  }
+
+  // All the attenders call it.
+  FMLA_DEVICE void finish(const Arguments& args, Exchange& exchange, const Piece& shared,
+                          int warp) {
+    const Piece piece = shared;
+    const Seat seat(args.work, piece.item, warp);
+    // Among so many consecutive warps, those that are `apart` have the same rows of the same head.
+    const int warps = uniform(seat.alternates ? kAttenders : kGroupWarps);
+    const int apart = uniform(seat.few ? 1 << piece.item.head_bits : kGroupWarps);
+    const int rank = warp & (warps - 1);
+    const float factor = args.scoring.value_factor(piece.item.first_head + seat.head);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if (h == 1 && any_lane(piece.item.rows <= 8)) break;
+      softmax[h].sum = sum_over_row(softmax[h].sum);
+      if (apart < warps) sync_attenders();
+#pragma unroll 1
+      for (int half = warps / 2; half >= apart; half /= 2) {
+        Exchange::Posted& posted = exchange.posted[(rank & (half - 1)) + (warp - rank) / 2];
+        auto& statistics = exchange.statistics[&posted - exchange.posted];
+        if (rank >= half && rank < 2 * half) post(h, posted, statistics);
+        sync_attenders();
+        if (rank < half) take(h, posted, statistics);
+        sync_attenders();
+      }
+      if (rank >= apart) continue;
+      const RowTarget target(args.work.results, piece, piece.item.index(seat.head, seat.row(h)));
+      scale(h, target.normaliser(softmax[h]) * factor * unit(h));
+      if (target.live() && lane_id() % 4 == 0) target.store_statistics(softmax[h]);
+      if (any_lane(piece.slot != Partials::kWhole)) {
+        store_piece(h, target);
+      } else if (args.work.results.q.out_dtype == Dtype::kBfloat16) {
+        store_whole<Bfloat16>(h, target, exchange.own(warp));
+      } else {
+        store_whole<Float16>(h, target, exchange.own(warp));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPairs = Shape::kValueChannels / 8;  // of a row, in a lane
+
+  FMLA_DEVICE float unit(int h) const { return Shape::kEncoded ? units[h] : 1; }
+  FMLA_DEVICE float& at(int h, int pair, int e) {
+    return chunks[pair / 8][pair % 8 * 4 + 2 * h + e];
+  }
+
+  template <class Visit>
+  FMLA_DEVICE void for_each_pair(int h, Visit visit) {
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) visit(pair, at(h, pair, 0), at(h, pair, 1));
+  }
+
+  FMLA_DEVICE void post(int h, Exchange::Posted& posted, float4 (&statistics)[8]) {
+    if (lane_id() % 4 == 0) statistics[lane_id() / 4] = {softmax[h].max, softmax[h].sum, unit(h)};
+    for_each_pair(h, [&](int pair, float x, float y) { posted[pair][lane_id()] = {x, y}; });
+  }
+
+  FMLA_DEVICE void take(int h, const Exchange::Posted& posted, const float4 (&statistics)[8]) {
+    const float4 other = statistics[lane_id() / 4];
+    const float own = softmax[h].raise(other.x) * unit(h), weight = softmax[h].weight_of(other.x);
+    softmax[h].sum += weight * other.y, units[h] = 1;
+    const float theirs = weight * other.z;
+    for_each_pair(h, [&](int pair, float& x, float& y) {
+      const float2 sums = posted[pair][lane_id()];
+      x = own * x + theirs * sums.x, y = own * y + theirs * sums.y;
+    });
+  }
+
+  // Channels 16 * i + 4 * t and the three after, where the columns are so ordered.
+  FMLA_DEVICE float4 four(int h, int i) {
+    return {at(h, 2 * i, 0), at(h, 2 * i + 1, 0), at(h, 2 * i, 1), at(h, 2 * i + 1, 1)};
+  }
+
+  FMLA_DEVICE void store_piece(int h, const RowTarget& target) {
+    if (!target.live()) return;
+    if constexpr (Shape::kChannelsInFours) {
+      float4* const row = static_cast<float4*>(target.channels()) + lane_id() % 4;
+#pragma unroll
+      for (int i = 0; i < kPairs / 2; ++i) row[4 * i] = four(h, i);
+    } else {
+      float2* const row = static_cast<float2*>(target.channels()) + lane_id() % 4;
+      for_each_pair(h, [&](int pair, float x, float y) { row[4 * pair] = {x, y}; });
+    }
+  }
+
+  // Pairs go through the warp's own shared memory, to come out as 16 bytes for each lane.
+  template <class Result>
+  FMLA_DEVICE void store_whole(int h, const RowTarget& target, uint32_t own) {
+    const int lane = lane_id();
+    if constexpr (Shape::kChannelsInFours) {
+      uint2* const row = static_cast<uint2*>(target.channels()) + lane % 4;
+#pragma unroll
+      for (int i = 0; i < kPairs / 2; ++i) {
+        const float4 x = four(h, i);
+        if (target.live()) row[4 * i] = {Result::pack(x.x, x.y), Result::pack(x.z, x.w)};
+      }
+    } else {
+      const auto place = [&](int matrix, int g, int i) {
+        return own + (i * kWarpSize + matrix * 8 + (g + 2 * matrix) % 8) * kRunBytes;
+      };
+      const auto packed = [&](int pair) { return Result::pack(at(h, pair, 0), at(h, pair, 1)); };
+#pragma unroll
+      for (int i = 0; i < kPairs / 4; ++i) {
+        store_matrices(place(lane / 8, lane % 8, i),
+                       {packed(4 * i), packed(4 * i + 1), packed(4 * i + 2), packed(4 * i + 3)});
+      }
+      sync_warp();
+      uint4* const row = static_cast<uint4*>(target.channels()) + lane % 4;
+#pragma unroll
+      for (int i = 0; i < kPairs / 4; ++i) {
+        const uint4 run = load_shared(place(lane % 4, lane / 4, i));
+        if (target.live()) row[4 * i] = run;
+      }
+      sync_warp();
+    }
+  }
+};
+
+}  // namespace fmla::paged
