@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
@@ -21,7 +22,8 @@ class PagedLayer(CacheLayerMixin):
     """Buffers `[b, capacity, ...]`, so that each request owns a run of pages.
 
     transformers counts *columns*, which include padding. The pages hold only real tokens, and
-    `real`, a boolean `[b, columns]` on the host, says which columns those are.
+    `real`, a boolean `[b, columns]` on the host, says which columns those are. It is NumPy's,
+    since torch would wake its threads for every operation on it, which can cost milliseconds.
     """
 
     is_sliding = False
@@ -35,11 +37,11 @@ class PagedLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self.buffers: dict[str, Tensor] = {}
-        self.real = torch.empty(0, 0, dtype=torch.bool)
+        self.real = np.empty((0, 0), dtype=bool)
         self.capacity = 0
         self.is_initialized = False
 
-    def commit(self, real: Tensor, capacity: int) -> None:
+    def commit(self, real: np.ndarray, capacity: int) -> None:
         """Counts the tokens that a step wrote. Until then, the step can fail without harm."""
         self.real, self.capacity, self.is_initialized = real, capacity, True
 
@@ -90,7 +92,7 @@ class PagedLayer(CacheLayerMixin):
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.get_seq_length():
             rows = torch.as_tensor(indices)
-            self.real = self.real[rows.cpu()]
+            self.real = self.real[rows.cpu().numpy()]
             self.buffers = {name: x[rows.to(x.device)] for name, x in self.buffers.items()}
 
     reorder_cache = batch_select_indices

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
@@ -23,9 +24,9 @@ class Step:
         self.plan = FlashMLASchedMeta()  # filled by the first layer
 
         new = self.real[:, self.past :]
-        lengths = self.real.count_nonzero(dim=1)
+        lengths = np.array([np.count_nonzero(row) for row in self.real])  # quicker than by axis
         # The real tokens come last, so the step's columns end at each request's length.
-        slots = (self._first_slots() + lengths[:, None] + torch.arange(-s, 0)).where(new, -1)
+        slots = np.where(new, self._first_slots() + lengths[:, None] + np.arange(-s, 0), -1)
         self.lengths = self._to_device(lengths)  # [b], with the new tokens
         self.slots = self._to_device(slots.flatten())  # [b * s], -1 for padding
 
@@ -37,10 +38,9 @@ class Step:
     @cached_property
     def run_starts(self) -> Tensor:
         """`[2 b + 1]` offsets among the step's tokens: each request's padding, then the rest."""
-        ends = torch.arange(1, self.b + 1) * self.s
-        firsts = ends - self.real[:, self.past :].count_nonzero(dim=1)
-        runs = torch.stack([firsts, ends], dim=1).flatten()
-        return self._to_device(torch.cat([runs.new_zeros(1), runs]))
+        ends = np.arange(1, self.b + 1) * self.s
+        firsts = ends - self.real[:, self.past :].sum(1)
+        return self._to_device(np.append(0, np.stack([firsts, ends], axis=1)))
 
     @cached_property
     def column_slots(self) -> Tensor:
@@ -63,27 +63,27 @@ class Step:
         for layer in self.cache.layers:
             layer.commit(self.real, self.capacity)
 
-    def _first_slots(self) -> Tensor:
-        return torch.arange(self.b)[:, None] * self.capacity
+    def _first_slots(self) -> np.ndarray:
+        return np.arange(self.b)[:, None] * self.capacity
 
-    def _to_device(self, values: Tensor) -> Tensor:
-        return values.int().to(self.storage.device, non_blocking=True)
+    def _to_device(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values.astype(np.int32)).to(self.storage.device, non_blocking=True)
 
 
-def _real_columns(cached: Tensor, b: int, s: int, mask: object) -> Tensor:
+def _real_columns(cached: np.ndarray, b: int, s: int, mask: object) -> np.ndarray:
     """The boolean `[b, past + s]` on the host, from the cache's record and the caller's mask."""
     past = cached.shape[1]
     if past and len(cached) != b:
         raise ValueError(f"past_key_values holds {len(cached)} requests, but the input has {b}")
     if mask is None:
-        return torch.cat([cached.reshape(b, past), cached.new_ones(b, s)], dim=1)
+        return np.concatenate([cached.reshape(b, past), np.ones((b, s), dtype=bool)], axis=1)
     if not isinstance(mask, Tensor) or mask.shape != (b, past + s):
         got = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
         raise ValueError(
             f"attention_mask must be a padding mask of shape {[b, past + s]}, got {got}"
         )
-    real = (mask != 0).cpu()
-    if past and not torch.equal(real[:, :past], cached):
+    real = (mask != 0).cpu().numpy()
+    if past and not np.array_equal(real[:, :past], cached):
         raise ValueError("attention_mask must not change for the tokens in past_key_values")
     if (real[:, past:-1] & ~real[:, past + 1 :]).any():
         raise ValueError(
