@@ -47,8 +47,12 @@ void read(py::handle source, Ragged& r) {
 
 void read(py::handle source, Stream& s) { read_fields(source, s.device, s.handle); }
 
+void read(py::handle source, Cutting& c) {
+  read_fields(source, c.shortest, c.longest, c.wanted, c.most);
+}
+
 void read(py::handle source, Sharing& s) {
-  read_fields(source, s.requests, s.parts, s.request_cost, s.split, s.plan);
+  read_fields(source, s.requests, s.parts, s.request_cost, s.split, s.plan, s.cutting);
 }
 
 void read(py::handle source, Queries& q) {
@@ -99,7 +103,7 @@ void read(py::handle source, Positions& p) { read_fields(source, p.left, p.right
 
 void read(py::handle source, PagedAttentionParams& p) {
   read_fields(source, p.q, p.options, p.positions, p.format, p.keys, p.values, p.table, p.ragged,
-              p.requests, p.base_2, p.processors, p.scratch);
+              p.requests, p.base_2, p.cutting, p.processors, p.scratch);
 }
 
 template <class... Fields>
@@ -155,6 +159,11 @@ PYBIND11_MODULE(_native, module) {
   module.attr("ARCH") = FLASH_MLA_ROCM_ARCH;
   module.def("block_rows", block_rows);
   module.def("scratch_bytes", scratch_bytes);
+  module.def("cutting_scratch_bytes", [](int rows, int cache_heads, py::handle sharing_fields) {
+    Sharing sharing;
+    read(sharing_fields, sharing);
+    return cutting_scratch_bytes(rows, cache_heads, sharing);
+  });
   module.def("schedule", launcher<ScheduleParams, launch_schedule>);
   module.def("mla_decode", launcher<MlaDecodeParams, launch_mla_decode>);
   module.def("prepare_mla_decode", prepare_mla_decode);

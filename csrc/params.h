@@ -21,6 +21,13 @@ enum class Dtype { kBfloat16, kFloat16, kE4m3, kE4m3Fnuz };
 // has kernels for the fnuz forms.
 enum class Format { kPlain, kE4m3, kE5m2, kInt8, kV32, kV4, kE4m3Fnuz, kV32Fnuz, kV4Fnuz };
 
+// How a batch-invariant call cuts a request into equal pieces. Zeros for any other call.
+struct Cutting {
+  int shortest, longest;  // in tiles: it is cut no finer than one needs, and as finely as the other
+  int wanted;             // pieces, as far as those two allow
+  int most;               // pieces, whatever they say
+};
+
 // How a batch is cut into parts of equal cost.
 struct Sharing {
   int requests;
@@ -28,6 +35,7 @@ struct Sharing {
   int request_cost;     // what starting and finishing a request costs, in tiles
   bool split;           // false: every cut moves to the end of its request
   const int32_t* plan;  // [parts, 8] with any contents, or null
+  Cutting cutting;      // with scratch, it overrides the three above
 };
 
 // A [batch, query, head, ...] tensor. Strides count elements; channels are contiguous.
@@ -162,6 +170,7 @@ struct PagedAttentionParams {
   Ragged ragged;  // without page_starts
   int requests;
   bool base_2;         // of q.lse, which is then -inf for a row with no keys
+  Cutting cutting;     // of the keys that a request sees, if it has few rows; needs scratch
   int processors;      // SMs or CUs
   std::byte* scratch;  // paged_scratch_bytes() of it, or null if no request may be split
 };
@@ -172,6 +181,7 @@ constexpr int block_rows(int rows) { return rows <= 16 ? 16 : rows <= 32 ? 32 : 
 // Room for the partial results of a call that splits requests over `parts`.
 size_t scratch_bytes(int rows, int cache_heads, int parts);
 size_t paged_scratch_bytes(const PagedAttentionParams& params);
+size_t cutting_scratch_bytes(int rows, int cache_heads, const Sharing& sharing);
 
 void launch_schedule(const ScheduleParams& params, Stream stream);
 void launch_mla_decode(const MlaDecodeParams& params, Stream stream);

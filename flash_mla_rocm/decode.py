@@ -6,7 +6,7 @@ from . import checks, results
 from .caches import Declared
 from .dense import DecodeCall, Encoding, Scale, dense_decode
 from .formats import KVFormat
-from .schedule import FlashMLASchedMeta
+from .schedule import INVARIANT, FlashMLASchedMeta
 from .sparse import SelectionArguments, sparse_decode
 from .tracing import traceable
 
@@ -38,6 +38,7 @@ def flash_mla_with_kvcache(
     extra_kv_format: KVFormat | str | None = None,
     descale_q: Tensor | float | None = None,
     descale_k: Tensor | float | None = None,
+    enable_batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Attends each request's queries to its tokens in a paged latent cache, or to some of them.
 
@@ -60,17 +61,21 @@ def flash_mla_with_kvcache(
         out: where to write the result.
         kv_format, extra_kv_format: each cache's format, where its dtype and shape do not settle it.
         descale_q, descale_k: `[1]` or `[b]`; they multiply q and an unpacked 8-bit cache.
+        enable_batch_invariant: gives a request the same bits in any batch. The plan is not used.
 
     Returns:
         `out [b, s_q, h_q, head_dim_v]` and the float32 natural log-sum-exp `[b, h_q, s_q]`.
         A row with no keys has a zero output and a log-sum-exp of +inf.
     """
+    invariant = enable_batch_invariant is not False and checks.flag(
+        "enable_batch_invariant", enable_batch_invariant
+    )
     call = DecodeCall(
         k_cache,
         block_table,
         cache_seqlens,
         head_dim_v,
-        tile_scheduler_metadata,
+        INVARIANT if invariant else tile_scheduler_metadata,
         num_splits,
         softmax_scale,
         causal,

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import backends, caches, checks, repeats
+from . import backends, caches, checks, invariance, repeats
 from .caches import Declared
 from .device import hardware
 from .formats import Cache, Packed
 from .params import MlaDecodeParams, sharing
-from .schedule import resolve_plan
+from .schedule import INVARIANT, resolve_plan
 
 Q_AXES = ("b", "s_q", "h_q", "d")
 OUT_AXES = ("b", "s_q", "h_q", "head_dim_v")
@@ -87,7 +87,8 @@ def _check_and_run(
     if call.out is not None:
         checks.apart("out", out, q=q, q_pe=q_pe, k_cache=cache.data)
     h_kv = cache.data.shape[2]
-    cut = sharing(s_q * h_q // h_kv, h_kv, hardware(device).processors)
+    rows = s_q * h_q // h_kv
+    cut = sharing(rows, h_kv, hardware(device).processors)
     checks.num_splits(call.num_splits, b, device)
     plan, split = resolve_plan(call.tile_scheduler_metadata, lambda: (lengths, 1), cut, device)
 
@@ -96,6 +97,9 @@ def _check_and_run(
         return out, lse, None
     inputs = q, q_pe, cache, table, lengths, scale, causal
     params = MlaDecodeParams(*inputs, cut, plan, split, out, lse, q_scale, k_scale)
+    if call.tile_scheduler_metadata is INVARIANT:
+        capacity = table.shape[1] * cache.data.shape[1]
+        params = params._replace(cutting=invariance.latent_cutting(rows, h_kv, cut.parts, capacity))
     backends.run(params)
     return out, lse, params
 

@@ -5,7 +5,6 @@ csrc/params.h mirrors those that have native kernels.
 All tensors of one struct are on one device. Any stride may occur unless a field says otherwise.
 """
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -29,6 +28,22 @@ def sharing(rows: int, cache_heads: int, processors: int) -> Sharing:
     """The cut for `rows` query rows per cache head, such that every processor gets one part."""
     blocks = max(cache_heads * -(-rows // BLOCK_ROWS), 1)
     return Sharing(max(processors // blocks, 1), 1 if rows <= BLOCK_ROWS // 2 else 2)
+
+
+class Cutting(NamedTuple):
+    """How a batch-invariant call cuts a request into equal pieces (invariance.py).
+
+    It comes with no plan and a `split` of False. Lengths count tiles.
+    """
+
+    shortest: int  # a request is cut no finer than this needs, ...
+    longest: int  # ... and at least as finely as this does
+    wanted: int  # pieces, as far as those two allow
+    most: int  # pieces, whatever they say
+
+    def pieces(self, tiles: int) -> int:
+        count = max(-(-tiles // self.longest), min(-(-tiles // self.shortest), self.wanted))
+        return min(count, self.most)
 
 
 class ScheduleParams(NamedTuple):
@@ -81,6 +96,7 @@ class MlaDecodeParams(NamedTuple):
     k_scale: Tensor | None = None  # likewise
     logit_cap: float = 0.0  # if positive, a score s becomes logit_cap * tanh(s / logit_cap)
     ragged: Ragged | None = None  # if given, there is no plan
+    cutting: Cutting | None = None  # never beside `ragged`
 
     @property
     def device_tensor(self) -> Tensor:
@@ -121,6 +137,7 @@ class SparseDecodeParams(NamedTuple):
     split: bool
     out: Tensor  # result: [b, s_q, h_q, d_v] of q's dtype, not empty
     lse: Tensor  # result: float32 [b, h_q, s_q]; base e, without the sink, +inf for no keys
+    cutting: Cutting | None = None
 
     @property
     def device_tensor(self) -> Tensor:
@@ -192,15 +209,11 @@ class PagedAttentionParams(NamedTuple):
     out: Tensor  # result: [b, s_q, h_q, d_v], of either 16-bit dtype, not empty
     lse: Tensor  # result: float32 [b, h_q, s_q]; base e, without the sink, +inf for no keys
     base_2: bool = False  # lse is then base 2, -inf for no keys, and undefined outside requests
+    cutting: Cutting | None = None  # of the keys that a request sees, if it has few query rows
 
     @property
     def device_tensor(self) -> Tensor:
         return self.out
-
-    def rebase_lse(self) -> None:
-        """The last step of a backend that has written natural logs."""
-        if self.base_2:
-            self.lse.mul_(math.log2(math.e)).nan_to_num_(math.nan, -math.inf, -math.inf)
 
     @property
     def requests(self) -> int:

@@ -18,6 +18,8 @@ from .tracing import Results, traceable
 
 _INT32 = (torch.int32,)
 
+INVARIANT = object()  # in place of a call's plan: its requests are cut as invariance.py says
+
 
 @dataclass
 class FlashMLASchedMeta:
@@ -185,6 +187,8 @@ def resolve_plan(
     `requests` is called only to fill an empty object, and gives `_make_plan`'s first two arguments.
     Returns the plan if it has the shape that `cut` needs, and whether requests may be split.
     """
+    if metadata is INVARIANT:
+        return None, False
     # Engines also assign FlashMLASchedMeta's fields on a plan tensor.
     plan = getattr(metadata, "tile_scheduler_metadata", metadata)
     if plan is None and isinstance(metadata, Tensor):

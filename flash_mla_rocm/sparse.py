@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import backends, caches, checks, limits
+from . import backends, caches, checks, invariance, limits
 from .caches import Declared
 from .dense import OUT_AXES, DecodeCall, check_query
 from .device import hardware
 from .formats import Cache, Plain
 from .params import Selection, SparseDecodeParams, sharing
-from .schedule import resolve_plan
+from .schedule import INVARIANT, resolve_plan
 
 
 class SelectionArguments(NamedTuple):
@@ -61,8 +61,12 @@ def sparse_decode(
 
     # As in FlashMLA, a view of [b, s_q, h_q], to which engines permute it back.
     lse = q.new_empty_strided((b, h_q, s_q), (s_q * h_q, 1, h_q), dtype=torch.float32)
+    params = SparseDecodeParams(q, selections, sink, scale, cut, plan, split, out, lse)
+    if call.tile_scheduler_metadata is INVARIANT:
+        listed = sum(each.indices.shape[2] for each in selections)
+        params = params._replace(cutting=invariance.latent_cutting(h_q, 1, cut.parts, listed))
     if b and s_q and h_q:
-        backends.run(SparseDecodeParams(q, selections, sink, scale, cut, plan, split, out, lse))
+        backends.run(params)
     return out, lse
 
 

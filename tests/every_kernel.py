@@ -2,9 +2,9 @@
 
     compute-sanitizer --tool memcheck --error-exitcode 1 python -m tests.every_kernel [TEXT ...]
 
-Each call runs split, unsplit where it can, and with garbage in its lists. Only calls whose name
-holds every TEXT run. Inputs are made and results checked on the CPU, so that the sanitizer sees
-little else.
+Each call runs split, unsplit and batch-invariant where it can, and with garbage in its lists. Only
+calls whose name holds every TEXT run. Inputs are made and results checked on the CPU, so that the
+sanitizer sees little else.
 """
 
 import os
@@ -14,7 +14,7 @@ from itertools import product
 
 import torch
 
-from flash_mla_rocm import use_backend
+from flash_mla_rocm import flash_mla_with_kvcache, use_backend
 
 from . import any_call
 from .garbage import with_garbage
@@ -93,7 +93,11 @@ def launch(recipe, device):
     if "kv_len_arr" in lists:  # its plan refuses all other garbage
         lists = {"kv_indices": lists["kv_indices"]}
     seeds = enumerate(lists.items(), start=call.q.numel())
-    run({name: with_garbage(tensor, seed, 0.3) for seed, (name, tensor) in seeds})
+    garbage = {name: with_garbage(tensor, seed, 0.3) for seed, (name, tensor) in seeds}
+    run(garbage)
+    if call.function is flash_mla_with_kvcache:
+        call.check(run({"enable_batch_invariant": True}))
+        run(garbage | {"enable_batch_invariant": True})
 
 
 def main(words):

@@ -213,7 +213,7 @@ def test_vllm_asks_whether_there_is_a_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse"])
-def test_batch_invariance_is_a_plan_that_never_splits(backend, engine, kind):
+def test_batch_invariance(backend, engine, kind):
     if kind == "dense":
         batch = make_case(backend.device, [400, 70, 300])
     else:
@@ -225,7 +225,7 @@ def test_batch_invariance_is_a_plan_that_never_splits(backend, engine, kind):
 
     together = decode(batch)
     batch.check(together)
-    assert_same_bits(together, batch.decode(one_row_plan(batch)))
+    assert_same_bits(together, batch.decode(enable_batch_invariant=True))
     assert_same_bits(decode(batch.requests(slice(2, 3))), [part[2:] for part in together])
 
 
@@ -234,5 +234,3 @@ def test_keywords_are_never_ignored(engine):
     for keyword in ("enable_batch_invariant", "use_legacy", "heads_per_group"):
         with pytest.raises(TypeError, match=keyword):
             engine.flash_mla_with_kvcache(**arguments, **{keyword: "yes"})
-    with pytest.raises(TypeError, match="enable_batch_invariant"):
-        flash_mla_rocm.flash_mla_with_kvcache(**arguments, enable_batch_invariant=True)

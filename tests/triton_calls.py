@@ -7,6 +7,7 @@ import torch
 from flash_mla_rocm.formats import FORMATS, Cache, Packed
 from flash_mla_rocm.params import (
     PLAN_COLUMNS,
+    Cutting,
     MergeParams,
     MlaDecodeParams,
     Ragged,
@@ -178,6 +179,8 @@ def varied_calls(arch):
         calls["all value"] = decode_params(Case(heads=4, d=576, d_v=576))
         calls["int8"] = decode_params(Case(form="int8"))
         calls["packed"] = decode_params(Case(heads=128, form="v32"))
+        invariant = {"plan": None, "split": False, "cutting": Cutting(6, 12, 4, 5)}
+        calls["invariant"] = decode_params(Case())._replace(**invariant)
     if arch == "sm90":
         calls["32 rows"] = decode_params(Case(heads=32, d=512))
         calls["64 rows"] = decode_params(Case(heads=128))

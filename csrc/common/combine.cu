@@ -4,9 +4,12 @@
 // one piece's worth whether the batch has one long request or hundreds. A block takes a run of
 // columns; the more pieces there are, the more of its threads go to pieces. At least 8 threads
 // stay side by side: loads of less than a 128-byte line took twice as long.
+//
+// The order of a row's sums follows from its count of pieces alone, which batch invariance needs.
 #include <type_traits>
 
 #include "common/items.cuh"
+#include "common/pieces.cuh"
 #include "common/softmax.cuh"
 
 namespace fmla {
@@ -42,6 +45,11 @@ struct alignas(16) Floats {
   }
 };
 
+// Which of the places in the grid's first axis that share a merge this is.
+struct Helper {
+  int index, count;
+};
+
 // The pieces of a request of latent attention, as one block of the combine sees them.
 template <class Element>
 struct LatentPieces {
@@ -51,9 +59,15 @@ struct LatentPieces {
   Place place;
 
   explicit FMLA_DEVICE LatentPieces(const Results& results)
-      : r(results), record(r.partials.records[blockIdx.x]), place(r.grid.place(blockIdx.x)) {}
+      : LatentPieces(results, results.partials.records[blockIdx.x], blockIdx.x) {}
 
-  FMLA_DEVICE int part() const { return place.part; }
+  FMLA_DEVICE LatentPieces(const Results& results, const SplitRecord& split, int block)
+      : r(results), record(split), place(r.grid.place(block)) {}
+
+  FMLA_DEVICE Helper helper() const {
+    return {place.part - record.first_part - 1, record.splits - 1};
+  }
+
   FMLA_DEVICE int rows() const { return r.grid.rows_per_block; }
   FMLA_DEVICE int row_vectors() const { return kRowVectors; }
   FMLA_DEVICE int row_of(uint32_t vector) const { return vector / kRowVectors; }
@@ -83,6 +97,20 @@ struct LatentPieces {
   }
 };
 
+// Under a listing, every slot has a share of its request's merge. Slots lie as blocks do, with a
+// piece's number in place of a part.
+template <class Element>
+struct ListedPieces : LatentPieces<Element> {
+  int slot;
+
+  FMLA_DEVICE int rank() const { return this->place.part - this->record.first_part; }
+  FMLA_DEVICE Helper helper() const { return {rank(), this->record.splits}; }
+
+  FMLA_DEVICE int first_row(int piece) const {
+    return (slot + (piece - rank()) * this->r.grid.blocks_per_part.value) * this->rows();
+  }
+};
+
 // Likewise those of an item of paged attention, whose values have any width.
 struct ItemPieces {
   using Stored = Floats;
@@ -92,7 +120,11 @@ struct ItemPieces {
   explicit FMLA_DEVICE ItemPieces(const ItemResults& results)
       : r(results), record(r.records[blockIdx.x]) {}
 
-  FMLA_DEVICE int part() const { return blockIdx.x; }
+  FMLA_DEVICE Helper helper() const {
+    if (r.cutting.most) return {0, 1};
+    return {static_cast<int>(blockIdx.x) - record.first_part - 1, record.splits - 1};
+  }
+
   FMLA_DEVICE int rows() const { return record.item.indices(); }
   FMLA_DEVICE int row_vectors() const { return r.row_vectors.value; }
   FMLA_DEVICE int row_of(uint32_t vector) const { return r.row_vectors.quotient(vector); }
@@ -104,7 +136,8 @@ struct ItemPieces {
   }
 
   FMLA_DEVICE int first_row(int piece) const {
-    return Partials::slot(record.first_part + piece, piece == 0) * r.slot_rows;
+    const int at = record.first_part + piece;
+    return (r.cutting.most ? at : Partials::slot(at, piece == 0)) * r.slot_rows;
   }
 
   FMLA_DEVICE float lse(int row) const { return r.piece_lse[row]; }
@@ -153,10 +186,10 @@ FMLA_DEVICE void merge(const Pieces& from) {
   const int ways = 1 << way_bits, columns = kThreads >> way_bits;
   const int way = (threadIdx.x << way_bits) / kThreads;
 
-  const int helpers = record.splits - 1;
+  const Helper helper = from.helper();
   const int row_columns = from.row_vectors() / kVectors;
-  for (int run = blockIdx.y * helpers + from.part() - record.first_part - 1;
-       run * columns < from.rows() * row_columns; run += gridDim.y * helpers) {
+  for (int run = blockIdx.y * helper.count + helper.index;
+       run * columns < from.rows() * row_columns; run += gridDim.y * helper.count) {
     const uint32_t item = run * columns + (threadIdx.x & (columns - 1));
     const int block_row = from.row_of(item * kVectors), column = item - block_row * row_columns;
     const Row row = from.row(block_row);
@@ -212,11 +245,49 @@ __global__ void __launch_bounds__(kThreads, 2) combine_kernel(const Arguments re
   }
 }
 
+struct ListedResults {
+  Results results;
+  Listing listing;
+};
+
+// How many slots are in use only the device knows, so a few blocks take turns at them.
+template <class Element>
+__global__ void __launch_bounds__(kThreads, 2) listed_combine_kernel(const ListedResults args) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  using Stored = typename ListedPieces<Element>::Stored;
+  const Divisor& blocks = args.results.grid.blocks_per_part;
+  const int slots = *args.listing.count * blocks.value;
+  for (int slot = blockIdx.x; slot < slots; slot += gridDim.x) {
+    const ListedPieces<Element> from{
+        {args.results, args.listing.records[blocks.quotient(slot)], slot}, slot};
+    if (from.record.splits > 4) {
+      merge<Element, Stored::kInFlight, 1>(from);
+    } else if (from.record.splits > 1) {
+      merge<Element, 4, Stored::kInFlightOfTwo / 2>(from);
+    }
+  }
+}
+
 }  // namespace
 
 size_t scratch_bytes(int rows, int cache_heads, int parts) {
   const RowGrid grid(rows, 1, cache_heads);
   return Partials::bytes(size_t{1} * parts * grid.blocks_per_part.value, grid.rows_per_block);
+}
+
+size_t cutting_scratch_bytes(int rows, int cache_heads, const Sharing& sharing) {
+  return Listing::bytes(sharing, RowGrid(rows, 1, cache_heads));
+}
+
+void launch_combine(const Results& results, const Listing& listing, int blocks, Stream stream) {
+  // Two to a processor. An odd count spreads the slots that have most to do.
+  const LaunchShape shape{.grid = dim3(2 * blocks - 1), .threads = kThreads};
+  if (results.q.out_dtype == Dtype::kBfloat16) {
+    launch<listed_combine_kernel<Bfloat16>>(shape, ListedResults{results, listing}, stream);
+  } else {
+    launch<listed_combine_kernel<Float16>>(shape, ListedResults{results, listing}, stream);
+  }
 }
 
 void launch_combine(const Results& results, int blocks, Stream stream) {
@@ -231,8 +302,9 @@ void launch_combine(const Results& results, int blocks, Stream stream) {
 
 void launch_combine(const ItemResults& results, Stream stream) {
   const int vectors = results.slot_rows * results.row_vectors.value;
-  const int runs = (vectors - 1) / (kThreads * Floats::kInFlightOfTwo) + 1;
-  const LaunchShape shape{.grid = dim3(results.parts, runs), .threads = kThreads};
+  int runs = (vectors - 1) / (kThreads * Floats::kInFlightOfTwo) + 1;
+  if (results.cutting.most) runs = (results.parts - 1) / results.record_count + 1;
+  const LaunchShape shape{.grid = dim3(results.record_count, runs), .threads = kThreads};
   if (results.q.out_dtype == Dtype::kBfloat16) {
     launch<combine_kernel<Bfloat16, ItemPieces, ItemResults>>(shape, results, stream);
   } else {

@@ -32,13 +32,19 @@ struct ItemRecord {
 
 // The query side of a launch, common to a main loop and its combine. Each part is one block, with
 // the two slots of Partials::slot. Pieces are float32, whatever the output.
+//
+// With a cutting, each cache head of each request has a record and `cutting.most` slots instead,
+// and a record's `first_part` is its first slot.
 struct ItemResults {
+  static constexpr int kMostCutRows = 64;  // a request with more is a prefill, and stays whole
+
   Queries q;
   Vector<float> sink;
   bool base_2;
   Divisor group;
   Divisor row_vectors;  // of 8 channels, in a value
-  int parts;
+  Cutting cutting;
+  int parts, record_count;
   int slot_rows;                  // the most indices of an item
   float* pieces = nullptr;        // [slot, index, channel], normalised without the sink
   float* piece_lse = nullptr;     // [slot, index], base 2, -inf for a row with no keys
@@ -50,8 +56,10 @@ struct ItemResults {
         base_2(p.base_2),
         group(p.q.group),
         row_vectors(p.values.channels / 8),
+        cutting(p.cutting),
         parts(part_count),
-        slot_rows(most_indices) {
+        record_count(cutting.most ? p.requests * q.cache_heads : parts),
+        slot_rows(cutting.most && most_indices > kMostCutRows ? kMostCutRows : most_indices) {
     if (!p.scratch) return;
     pieces = reinterpret_cast<float*>(p.scratch);
     piece_lse = pieces + all_rows() * p.values.channels;
@@ -64,11 +72,14 @@ struct ItemResults {
   }
 
   size_t scratch_bytes() const {
-    return all_rows() * (8 * row_vectors.value + 1) * sizeof(float) + parts * sizeof(ItemRecord);
+    return all_rows() * (8 * row_vectors.value + 1) * sizeof(float) +
+           record_count * sizeof(ItemRecord);
   }
 
  private:
-  size_t all_rows() const { return size_t{2} * parts * slot_rows; }
+  size_t all_rows() const {
+    return size_t{1} * (cutting.most ? cutting.most : 2) * record_count * slot_rows;
+  }
 };
 
 void launch_combine(const ItemResults& results, Stream stream);

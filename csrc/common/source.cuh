@@ -1,7 +1,7 @@
 // What a main loop learns from a Source of tokens, and the arguments of its kernel.
 #pragma once
 
-#include "common/rows.cuh"
+#include "common/pieces.cuh"
 #include "common/share.cuh"
 
 namespace fmla {
@@ -36,6 +36,7 @@ struct LoopArguments {
   DividedSharing sharing;
   L2Policy policy = L2Policy::kNormal;  // of the cache
   Format format;
+  Listing listing;
 
   // `queries` is how many of them one request has.
   template <class Params>
@@ -44,10 +45,31 @@ struct LoopArguments {
         results{p.q, p.options, RowGrid(queries * p.q.group, p.q.group, p.q.cache_heads)},
         sharing{p.sharing, Divisor(p.sharing.parts)},
         format(p.format) {
-    results.partials = Partials::within(p.scratch, blocks(), results.grid.rows_per_block);
+    if (p.scratch && sharing.cutting.most) {
+      listing = Listing::within(p.scratch, sharing, results);
+    } else {
+      results.partials = Partials::within(p.scratch, blocks(), results.grid.rows_per_block);
+    }
   }
 
   int blocks() const { return sharing.parts * results.grid.blocks_per_part.value; }
+
+  // Under a listing, the requests that a Share counts are entries of the list.
+  FMLA_DEVICE Share listed_share(int part) const {
+    const int first = part * listing.turns;
+    return {{first, 0}, {first + listing.pieces_in(part, sharing.by_parts), 0}};
+  }
+
+  FMLA_DEVICE int request_at(int index) const {
+    return listing.pieces ? listing.pieces[index].request : index;
+  }
+
+  FMLA_DEVICE ListedPiece piece_at(int index, const Place& place) const {
+    ListedPiece piece = listing.pieces[index];
+    const int in_part = blockIdx.x - place.part * results.grid.blocks_per_part.value;
+    if (piece.slot != Partials::kWhole) piece.slot += in_part;
+    return piece;
+  }
 };
 
 }  // namespace fmla

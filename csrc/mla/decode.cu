@@ -1,4 +1,5 @@
 // Dense MLA decode, and its kernels for 16-bit caches.
+#include "common/listing.cuh"
 #include "common/loop/kernel.cuh"
 #include "mla/paged_tokens.cuh"
 
@@ -8,8 +9,10 @@ void launch_mla_decode(const MlaDecodeParams& params, Stream stream) {
   LoopArguments<PagedTokens> args(params, params.q.queries);
   // Tokens that are read once should not push the partial results out of L2.
   if (args.results.grid.blocks_per_head.value == 1) args.policy = L2Policy::kEvictFirst;
-  if (params.format != Format::kPlain) return launch_encoded_decode(args, stream);
-  launch_plain(args, stream);
+  launch_listed(args, stream, [&] {
+    if (params.format != Format::kPlain) return launch_encoded_decode(args, stream);
+    launch_plain(args, stream);
+  });
 }
 
 }  // namespace fmla

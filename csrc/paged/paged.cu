@@ -17,7 +17,7 @@ constexpr int kLeastShare = 3 * kReadCost;
 int head_bits(const PagedAttentionParams& p, bool split) {
   const bool by_token =
       p.table.page_size == 1 || p.keys.head_stride_bytes < p.keys.token_stride_bytes;
-  if (!split || !by_token || p.values.along_tokens) return 0;
+  if (!split || p.cutting.most || !by_token || p.values.along_tokens) return 0;
   return std::countr_zero(static_cast<uint32_t>(p.q.cache_heads | kGroupWarps));
 }
 

@@ -1,11 +1,12 @@
 // The line that paged attention shares out, with no plan. Items lie on it by request, then cache
 // head, then block of rows. An item takes a fixed cost and then the cost of each tile that its rows
 // can see, so a prefill is shared as evenly as a decode. A tile belongs to the part where it
-// starts.
+// starts, and so does a piece of a batch-invariant call.
 #pragma once
 
 #include "common/cost_line.cuh"
 #include "common/items.cuh"
+#include "common/pieces.cuh"
 #include "paged/batch.cuh"
 
 namespace fmla {
@@ -64,7 +65,12 @@ struct Work {
   FMLA_DEVICE void find(int part, PartStart& start, int64_t (&warp_sums)[kWarps]) const {
     // A thread seldom has more than one request, so its last is worth remembering.
     Cost last{};
-    const auto measure = [&](int request) { return (last = cost_of(request)).total(); };
+    const auto measure = [&](int request) {
+      if (results.cutting.most && request - by_parts.quotient(request) * by_parts.value == part) {
+        record_cuts(request);
+      }
+      return (last = cost_of(request)).total();
+    };
     const Stretch stretch = lay_out(batch.requests, measure, warp_sums);
     const int64_t share = max(share_of(stretch.total, by_parts), int64_t{tiling.least_share});
     const int64_t begin = part * share;
@@ -88,7 +94,7 @@ struct Work {
   // tells the combine about the part.
   template <class Visit>
   FMLA_DEVICE void walk(int part, const PartStart& start, bool records, Visit visit) const {
-    records = records && results.records;
+    records = records && results.records && !results.cutting.most;
     if (records) results.records[part].splits = 1;
     int64_t at = start.position - part * start.share;  // from the part's beginning
     int head = start.head, row = start.first_row;
@@ -104,16 +110,29 @@ struct Work {
           at = origin + tiles * cost.value;
           const int first = tiles_before(-origin, tiles, cost);
           const int end = tiles_before(start.share - origin, tiles, cost);
-          if (first == end || (!results.records && first > 0)) continue;
-          if (results.records && end - first < tiles) {
-            piece.end_tile = piece.begin_tile + end, piece.begin_tile += first;
-            piece.slot = Partials::slot(part, first == 0);
-          }
-          visit(piece);
+          if (first == end) continue;
           if (records && first > 0) {
             const uint64_t share = start.share;
             const int earlier = (-origin - 1) / share + 1, later = (at - cost.value) / share;
             results.records[part] = {piece.item, part - earlier, earlier + 1 + later};
+          }
+          const bool fixed = results.cutting.most || !results.records;
+          const int pieces = fixed ? cut_count(piece) : 1;
+          if (!fixed && end - first < tiles) {
+            piece.end_tile = piece.begin_tile + end, piece.begin_tile += first;
+            piece.slot = Partials::slot(part, first == 0);
+          }
+          const int skipped = fixed ? first : 0;
+          for (int rank = 0, begin = 0; rank < pieces && begin < end; ++rank) {
+            const bool taken = begin >= skipped;
+            if (pieces > 1) {
+              const int next = first_tile_of(rank + 1, pieces, tiles);
+              piece.end_tile = piece.begin_tile + next - begin;
+              piece.slot = (request * results.q.cache_heads + head) * results.cutting.most + rank;
+              begin = next;
+            }
+            if (taken) visit(piece);
+            piece.begin_tile = piece.end_tile;
           }
         }
         row = 0;
@@ -163,6 +182,22 @@ struct Work {
   FMLA_DEVICE int item_cost(const Sequence& s, int first_row) const {
     const Piece whole = whole_item(s, 0, first_row);
     return tiling.item_cost + (whole.end_tile - whole.begin_tile) * tile_cost(s).value;
+  }
+
+  // The pieces of a whole item of a call that may not split it freely.
+  FMLA_DEVICE int cut_count(const Piece& whole) const {
+    if (!results.cutting.most || rows_of(whole.sequence) > ItemResults::kMostCutRows) return 1;
+    return pieces_of(results.cutting, tiles_of(whole.seen.end - whole.seen.begin));
+  }
+
+  FMLA_DEVICE void record_cuts(int request) const {
+    const Sequence s = batch.sequence(request);
+    Piece whole = whole_item(s, 0, 0);
+    const int pieces = rows_of(s) ? cut_count(whole) : 1;
+    for (int& head = whole.item.first_head; head < results.q.cache_heads; ++head) {
+      const int index = request * results.q.cache_heads + head;
+      results.records[index] = {whole.item, index * results.cutting.most, pieces};
+    }
   }
 
   FMLA_DEVICE Cost cost_of(int request) const {

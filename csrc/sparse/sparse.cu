@@ -1,4 +1,5 @@
 // Sparse decode and prefill, and their kernels for 16-bit caches.
+#include "common/listing.cuh"
 #include "common/loop/kernel.cuh"
 #include "sparse/selected_tokens.cuh"
 
@@ -6,8 +7,10 @@ namespace fmla {
 
 void launch_sparse(const SparseParams& params, Stream stream) {
   const LoopArguments<SelectedTokens> args(params, 1);
-  if (params.format != Format::kPlain) return launch_encoded_sparse(args, stream);
-  launch_plain(args, stream);
+  launch_listed(args, stream, [&] {
+    if (params.format != Format::kPlain) return launch_encoded_sparse(args, stream);
+    launch_plain(args, stream);
+  });
 }
 
 }  // namespace fmla

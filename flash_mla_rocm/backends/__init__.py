@@ -13,6 +13,7 @@ from typing import Any, Protocol, cast
 
 from torch import Tensor
 
+from .. import invariance
 from ..formats import Cache, Pages
 from ..params import HelperParams, MlaDecodeParams, Params
 from .validate import check_device_data
@@ -111,7 +112,12 @@ def run(params: Params) -> None:
         check_device_data(params)
     if os.environ.get("FLASH_MLA_ROCM_LOG") == "1":
         _log(name, params)
-    load(name).run(params)
+    backend = load(name)
+    if name == "reference" or getattr(params, "cutting", None) is None:
+        backend.run(params)
+    else:
+        for some in invariance.launches(cast(invariance.CutParams, params)):
+            backend.run(some)
 
 
 def _shapes(field: str, value: Any) -> Iterator[str]:

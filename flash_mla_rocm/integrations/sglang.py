@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks, prefill
+from .. import checks, decode, prefill
 from ..device import hardware
 from ..formats import PACKED
-from . import _decode
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache"]
 
@@ -31,7 +30,7 @@ def flash_mla_with_kvcache(
     extra_kv_format: str | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`flash_mla_rocm.flash_mla_with_kvcache`, with `enable_batch_invariant` and `use_legacy`.
+    """`flash_mla_rocm.flash_mla_with_kvcache`, with `use_legacy`.
 
     A cache of 528 or 288 bytes a token is V4.1's unless a format says otherwise. `use_legacy`
     selects V4.1's split placement, and means nothing to other formats.
@@ -41,7 +40,7 @@ def flash_mla_with_kvcache(
     extra = args[_EXTRA_CACHE_PLACE] if by_position else options.get("extra_k_cache")
     if extra_kv_format is None and _width(extra) == _width(k_cache):
         extra_kv_format = kv_format
-    return _decode.flash_mla_with_kvcache(
+    return decode.flash_mla_with_kvcache(
         q,
         k_cache,
         *args,

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..decode import flash_mla_with_kvcache
 from ..decode_8bit import flash_mla_with_kvcache_fp8
 from ..paged import (
     flash_attn_varlen_func,
@@ -13,7 +14,6 @@ from ..paged import (
 )
 from ..prefill import flash_mla_sparse_fwd
 from ..schedule import FlashMLASchedMeta, get_mla_metadata_dense_fp8
-from ._decode import flash_mla_with_kvcache
 
 __all__ = [
     "FlashMLASchedMeta",

@@ -30,6 +30,8 @@ def pa_fwd_asm(
     qo_indptr: Tensor | None = None,
     high_precision: int | None = 1,
     kernelName: str | None = None,
+    *,
+    enable_batch_invariant: bool = False,
 ) -> Tensor:
     """Causal attention with the softmax scale `d ** -0.5`. Returns `[tokens, h_q, d_v]`.
 
@@ -45,6 +47,7 @@ def pa_fwd_asm(
             or any shape that `pa_fwd_naive` takes.
         qo_indptr: `[b + 1]`, where each request starts in `Q`.
         high_precision, kernelName: unused.
+        enable_batch_invariant: gives a request the same bits in any batch.
     """
     query = call.queries("Q", Q, call.TOKEN_AXES)
     most = checks.positive_int("max_qlen", max_qlen)
@@ -55,7 +58,8 @@ def pa_fwd_asm(
     table = call.block_table(query, keys, block_tables, "context_lens", context_lens)
     _check_row_stride("block_tables_stride0", block_tables_stride0, block_tables)
     out = call.output("out_", out_, query, kv, Q.dtype)
-    call.attend(query, kv, table, Scoring(keys.channels**-0.5, right=0), out)
+    split = not checks.flag("enable_batch_invariant", enable_batch_invariant)
+    call.attend(query, kv, table, Scoring(keys.channels**-0.5, right=0), out, split=split)
     return out
 
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backends, checks, limits
+from .. import backends, checks, invariance, limits
 from ..caches import Declared
+from ..device import hardware
 from ..formats import Pages
 from ..params import PagedAttentionParams, PageTable, Scoring
 from . import layouts
@@ -104,6 +105,10 @@ def attend(
         q, out, lse = q.unsqueeze(axis), out.unsqueeze(axis), lse.unsqueeze(axis)
     # No request has more queries than q, and a loose bound would only add idle blocks.
     most = q.shape[1] if starts is None else min(query.most, q.shape[1])
-    backends.run(
-        PagedAttentionParams(q, starts, most, *kv, table, scoring, split, out, lse.mT, base_2)
-    )
+    params = PagedAttentionParams(q, starts, most, *kv, table, scoring, split, out, lse.mT, base_2)
+    # A variant is told its request's number, which a call in several launches would change.
+    if not (split or table.ids is None or scoring.variant):
+        keys, processors = params.keys, hardware(q.device).processors
+        tokens = table.ids.shape[1] * keys.page_size
+        params = params._replace(cutting=invariance.paged_cutting(keys.heads, processors, tokens))
+    backends.run(params)

@@ -30,6 +30,8 @@ def paged_attention(
     window_left: int = -1,
     window_right: int = -1,
     causal: bool = True,
+    *,
+    enable_batch_invariant: bool = False,
 ) -> None:
     """Decodes `s_q` tokens of each request into `out`.
 
@@ -48,6 +50,7 @@ def paged_attention(
         layout: must be 0.
         window_left, window_right: how many keys a query sees on each side of itself; -1 is all.
         causal: hides the keys after a query, whatever `window_right` is.
+        enable_batch_invariant: gives a request the same bits in any batch.
     """
     if checks.integer("layout", layout) != 0:
         raise ValueError(f"layout must be 0, the only one with a known meaning, got {layout}")
@@ -74,4 +77,6 @@ def paged_attention(
     )
     if out is None:
         raise TypeError("out must be a tensor [b, s_q, h_q, d_v], got None: nothing is returned")
-    call.attend(queries, kv, table, scoring, call.output("out", out, queries, kv, query.dtype))
+    out = call.output("out", out, queries, kv, query.dtype)
+    split = not checks.flag("enable_batch_invariant", enable_batch_invariant)
+    call.attend(queries, kv, table, scoring, out, split=split)

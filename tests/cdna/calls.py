@@ -39,6 +39,12 @@ def dense(**shape):
     make_case(CPU, LENGTHS, **shape).check()
 
 
+def invariant(make, *arguments, **options):
+    """The first request is long enough for two pieces, whatever the processors."""
+    case = make(CPU, *arguments, **options)
+    case.check(case.decode(enable_batch_invariant=True))
+
+
 def past_4_gib():
     """Past 2 GiB, Triton loads with other instructions. Only the last pages are ever touched."""
     case = make_case(CPU, [100, 1])
@@ -155,6 +161,8 @@ _BOTH = {
     "schedule": schedule,
     "dense-bf16": dense,
     "dense-fp16": partial(dense, dtype=torch.float16, h_q=10, s_q=2, causal=True, page_size=16),
+    "dense-invariant": partial(invariant, make_case, [800, 1]),
+    "sparse-invariant": partial(invariant, make_sparse, "fp16", b=1, topk=800),
     "dense-4gib": past_4_gib,
     **{f"dense-{name}": partial(quantized, name, "bf16") for name in ("e4m3fn", "e5m2", "int8")},
     "ragged-e4m3fnuz": ragged,

@@ -9,6 +9,7 @@
 #include "common/cdna_loop/flight.cuh"
 #include "common/cdna_loop/queries.cuh"
 #include "common/cdna_loop/waves.cuh"
+#include "common/listing.cuh"
 #include "common/record.cuh"
 
 namespace fmla {
@@ -36,13 +37,13 @@ class LatentLoop {
       : args_(memory.arguments.get()), q_(args_.results.q), memory_(memory), place_(place) {}
 
   // Attends to a request's tiles from `first_tile` on, to `end_tile` or, if that is 0, its end.
-  FMLA_DEVICE void run(int request, int first_tile, int end_tile) {
+  FMLA_DEVICE void run(int request, int first_tile, int end_tile, int slot) {
     const Segment segment = args_.source.segment(request);
     __syncthreads();  // the last segment is done with
     if (threadIdx.x == 0) memory_.segment = segment;
     __syncthreads();
-    end_ = uniform(end_tile ? end_tile * kTileTokens : max(segment.length, 0));
-    const uint32_t first = first_tile * kTileTokens;
+    const uint32_t length = max(segment.length, 0), first = first_tile * kTileTokens;
+    end_ = uniform(end_tile ? min<uint32_t>(uint32_t{kTileTokens} * end_tile, length) : length);
 
     entry_ = look_up(first);
 
@@ -60,8 +61,8 @@ class LatentLoop {
 
     if (segment.length < 0) rows_.softmax.sum = kNan;
     const float unit = rows_.settle() * k_scale * power_of_two(unit_);
-    if (first_tile > 0 || end_tile > 0) {
-      store_piece(Partials::slot(blockIdx.x, first_tile == 0) * kRows + Block::row(), unit);
+    if (slot != Partials::kWhole) {
+      store_piece(slot * kRows + Block::row(), unit);
     } else if (row.live) {
       store_whole(row, unit);
     }
@@ -215,23 +216,31 @@ attention_kernel(const LoopArguments<Source> args) {
   __shared__ typename Loop::Memory memory;
   memory.arguments.template fill<kBlockThreads>();
   const Place place = args.results.grid.place(blockIdx.x);
-  const Share share = uniform(memory.finder.find(
-      args.sharing, place.part, [&](int request) { return tiles_of(args.source.length(request)); },
-      [](Cut) {}));
+  const auto tiles = [&](int request) { return tiles_of(args.source.length(request)); };
+  const Share share = uniform(
+      args.listing.pieces ? args.listed_share(place.part)
+                          : memory.finder.find(args.sharing, place.part, tiles, [](Cut) {}));
+  if (args.listing.pieces) __syncthreads();  // for the parked arguments: the finder has its own
   if (threadIdx.x == 0 && args.results.partials.records) record_split(args, share);
 
   for (int index = 0; index < share.segments(); ++index) {
     const int request = share.begin.request + index;
-    Loop(memory, place)
-        .run(request, index ? 0 : share.begin.tile,
-             request == share.end.request ? share.end.tile : 0);
+    ListedPiece piece{request, index ? 0 : share.begin.tile,
+                      request == share.end.request ? share.end.tile : 0, Partials::kWhole};
+    if (piece.first_tile || piece.end_tile) {
+      piece.slot = Partials::slot(blockIdx.x, piece.first_tile == 0);
+    }
+    if (args.listing.pieces) piece = uniform(args.piece_at(request, place));
+    Loop(memory, place).run(piece.request, piece.first_tile, piece.end_tile, piece.slot);
   }
 }
 
 template <class Storage, int kRows, class Source>
 void launch_loop(const LoopArguments<Source>& args, Stream stream) {
-  launch<attention_kernel<Storage, kRows, Source>>(
-      {.grid = dim3(args.blocks()), .threads = kBlockThreads}, args, stream);
+  launch_listed(args, stream, [&] {
+    launch<attention_kernel<Storage, kRows, Source>>(
+        {.grid = dim3(args.blocks()), .threads = kBlockThreads}, args, stream);
+  });
   if (args.results.partials.records) launch_combine(args.results, args.blocks(), stream);
 }
 

@@ -22,6 +22,10 @@ template <class Loop, class Source>
 FMLA_DEVICE void find_work(const LoopArguments<Source>& args, BlockMemory<Loop>& memory) {
   const Source& source = args.source;
   const Place place = args.results.grid.place(blockIdx.x);
+  if (args.listing.pieces) {
+    if (threadIdx.x == 0) memory.share = args.listed_share(place.part), memory.place = place;
+    return;
+  }
   const Share share = memory.finder.find(
       args.sharing, place.part, [&](int request) { return tiles_of(source.length(request)); },
       [&](Cut cut) {

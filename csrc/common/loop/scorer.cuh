@@ -67,7 +67,7 @@ class Scorer {
   }
 
   FMLA_DEVICE void prepare_encoded(int segment) {
-    const int request = memory_.share.begin.request + segment;
+    const int request = args_.request_at(memory_.share.begin.request + segment);
     const float k_scale = element_or(results_.options.k_scale, request, 1.f);
     const float q_scale = element_or(results_.options.q_scale, request, 1.f);
     if constexpr (Loop::kDirect) {

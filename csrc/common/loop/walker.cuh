@@ -113,7 +113,7 @@ class Walker {
   }
 
   FMLA_DEVICE QueryRows<Loop> query_rows(int request) const {
-    return {args_.results, memory_.place, args_.source.request(request)};
+    return {args_.results, memory_.place, args_.source.request(args_.request_at(request))};
   }
 
   const LoopArguments<Source>& args_;
@@ -128,12 +128,21 @@ class Walker {
     const Cut begin = memory_.share.begin, end = memory_.share.end;
     tile_ = any_lane(request_ >= end.request + (end.tile > 0)) ? -1 : tile;
     if (!more()) return;
-    Segment segment = args_.source.segment(request_);
-    const bool begins = request_ != begin.request || begin.tile == 0,
-               ends = request_ != end.request;
-    segment.destination.slot =
-        begins && ends ? Partials::kWhole : Partials::slot(blockIdx.x, begins);
-    segment.end_tile = ends ? tiles_of(segment.length) : end.tile;
+    Segment segment;
+    if (args_.listing.pieces) {
+      const ListedPiece piece = args_.piece_at(request_, memory_.place);
+      segment = args_.source.segment(piece.request);
+      segment.destination.slot = piece.slot;
+      segment.end_tile = piece.end_tile;
+      tile_ = uniform(piece.first_tile);
+    } else {
+      segment = args_.source.segment(request_);
+      const bool begins = request_ != begin.request || begin.tile == 0,
+                 ends = request_ != end.request;
+      segment.destination.slot =
+          begins && ends ? Partials::kWhole : Partials::slot(blockIdx.x, begins);
+      segment.end_tile = ends ? tiles_of(segment.length) : end.tile;
+    }
     sync_warp();
     if (elect_lane()) memory_.segments[warp_] = segment;
     sync_warp();

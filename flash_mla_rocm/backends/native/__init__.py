@@ -133,7 +133,8 @@ def describe(params: Params) -> str:
     if not isinstance(params, MlaDecodeParams | SparseDecodeParams):
         return f"{loop}, no splits"
     parts = params.sharing.parts
-    return f"{loop}, {parts} parts, {'splits' if params.split and parts > 1 else 'no splits'}"
+    splits = "fixed splits" if params.cutting else "splits" if params.split else "no splits"
+    return f"{loop}, {parts} parts, {splits if parts > 1 else 'no splits'}"
 
 
 def run(params: Params) -> None:

@@ -15,7 +15,6 @@ from ...params import (
     Params,
     ScheduleParams,
     Selection,
-    Sharing,
     SparseDecodeParams,
     SparsePrefillParams,
     sharing,
@@ -148,8 +147,8 @@ class Launch:
 
     def _mla_decode(self, params: MlaDecodeParams) -> tuple[Tensor, Struct]:
         """Returns the tensor that the kernels will write, and the call's struct."""
-        q, q_pe, cache, table, lengths, scale, causal, cut, plan, split, out, lse = params[:12]
-        q_scale, k_scale, cap, ragged = params[12:]
+        q, q_pe, cache, table, lengths, scale, causal, _, _, _, out, lse = params[:12]
+        q_scale, k_scale, cap, ragged = params[12:16]
         _, s_q, h_q, _ = out.shape
         h_kv = cache.data.shape[2]
         starts = None
@@ -166,13 +165,12 @@ class Launch:
             lengths.data_ptr(),
             starts,
             causal,
-            (lengths.shape[0], *cut, split, 0 if plan is None else plan.data_ptr()),
-            self._scratch(lse, s_q * h_q // h_kv, h_kv, cut) if split else 0,
+            *self._sharing(params, lengths.shape[0], s_q * h_q // h_kv, h_kv),
         )
         return target, struct
 
     def _sparse(self, params: SparseDecodeParams, max_logits: Tensor | None) -> None:
-        q, selections, sink, scale, cut, plan, split, out, lse = params
+        q, selections, sink, scale, _, _, _, out, lse, _ = params
         b, s_q, h_q, _ = out.shape
         target, results = self.results(out, lse)
         struct = (
@@ -181,8 +179,7 @@ class Launch:
             FORMATS[selections[0].cache.format.name],
             _selection(selections[0]),
             _selection(selections[1]) if len(selections) > 1 else None,
-            (b * s_q, *cut, split, 0 if plan is None else plan.data_ptr()),
-            self._scratch(lse, h_q, 1, cut) if split else 0,
+            *self._sharing(params, b * s_q, h_q, 1),
         )
         self._extension.sparse(struct, self.stream)
         if target is not out:
@@ -212,12 +209,20 @@ class Launch:
         batch, head, query = lse.stride()
         return target, (rows, (lse.data_ptr(), batch, query, head))
 
-    def _scratch(self, lse: Tensor, rows: int, cache_heads: int, cut: Sharing) -> int:
-        if cut.parts == 1:
-            return 0
-        scratch = lse.new_empty(self._extension.scratch_bytes(rows, cache_heads, cut.parts) // 4)
-        self._held.append(scratch)
-        return scratch.data_ptr()
+    def _sharing(
+        self, params: MlaDecodeParams | SparseDecodeParams, requests: int, rows: int, heads: int
+    ) -> tuple[Struct, int]:
+        """The struct, and the scratch that it needs for `rows` of each of the cache's `heads`."""
+        cut, plan, cutting = params.sharing, params.plan, params.cutting
+        struct = requests, *cut, params.split, 0 if plan is None else plan.data_ptr(), cutting
+        if cutting and cutting.most > 1:
+            size = self._extension.cutting_scratch_bytes(rows, heads, struct)
+        elif params.split and cut.parts > 1:
+            size = self._extension.scratch_bytes(rows, heads, cut.parts)
+        else:
+            return struct, 0
+        self._held.append(params.lse.new_empty(size // 4))
+        return struct, self._held[-1].data_ptr()
 
 
 def _as_decode(params: SparsePrefillParams) -> SparseDecodeParams:

@@ -106,7 +106,8 @@ def why_not(params: PagedAttentionParams) -> str | None:
 
 
 def describe(params: PagedAttentionParams) -> str:
-    return f"paged loop, {'splits' if params.split else 'no splits'}"
+    splits = "fixed splits" if params.cutting else "splits" if params.split else "no splits"
+    return f"paged loop, {splits}"
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -120,7 +121,8 @@ def _pages(pages: Pages) -> Struct:
 
 
 def run(extension: Any, params: PagedAttentionParams) -> None:
-    q, query_starts, most, keys, values, table, scoring, split, out, lse, base_2 = params
+    q, query_starts, most, keys, values, table, scoring, split, out, lse, base_2, cutting = params
+    cutting = cutting if cutting and cutting.most > 1 else None
     ids, starts, lengths = table
     launch = Launch(extension, out)
     target, results = launch.results(out, lse)
@@ -138,9 +140,12 @@ def run(extension: Any, params: PagedAttentionParams) -> None:
         None if query_starts is None else (query_starts.data_ptr(), 0, q.shape[1]),
         params.requests,
         base_2,
+        cutting,
         hardware(out.device).processors,
     )
-    scratch = lse.new_empty(extension.paged_scratch_bytes((*struct, 0)) // 4) if split else None
+    scratch = None
+    if split or cutting:
+        scratch = lse.new_empty(extension.paged_scratch_bytes((*struct, 0)) // 4)
     extension.paged((*struct, _address(scratch)), launch.stream)
     if target is not out:
         out.copy_(target)

@@ -1,5 +1,6 @@
 """Paged attention, one request at a time, and the writers of its caches."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -33,7 +34,8 @@ def paged_attention(params: PagedAttentionParams) -> None:
     for request in _requests(params):
         for first in range(0, len(request.queries), step):
             _attend(params, request, first, min(first + step, len(request.queries)))
-    params.rebase_lse()
+    if params.base_2:
+        params.lse.mul_(math.log2(math.e)).nan_to_num_(math.nan, -math.inf, -math.inf)
 
 
 def _requests(params: PagedAttentionParams) -> Iterator[Request]:

@@ -16,7 +16,9 @@ _GATHERED_TOKENS = 4 * CHUNK_TOKENS  # 18 MiB of float32 keys of 576 channels
 def sparse_decode(params: SparseDecodeParams) -> None:
     b, s_q, h_q, d_v = params.out.shape
     topk = max(each.indices.shape[2] for each in params.selections)
-    for queries in _query_chunks(b * s_q, h_q, topk, params.out.device):
+    # A batched product may order its sums by the size of the batch.
+    keys = _GATHERED_TOKENS if params.cutting else topk
+    for queries in _query_chunks(b * s_q, h_q, keys, params.out.device):
         entry, token = queries // s_q, queries % s_q
         selections = [
             Selection(

@@ -4,6 +4,9 @@ A stretch of the line leaves at most two pieces for each block of rows: one of a
 in an earlier stretch, and one of a request that begins in it and goes on. Every piece has a record,
 and a program of the combine. The n programs of a request in n pieces each merge one nth of its
 output, so all read about as much, whether a batch has one split request or hundreds.
+
+With a cutting, each block of rows of each request has one record and `most_pieces` slots instead,
+and a fixed number of programs merge it.
 """
 
 from typing import NamedTuple
@@ -13,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import softmax, tiles
+from .pieces import Turn
 from .rows import Heads, Shape, Statistics, Strided, rows_of, store_results
 from .schedule import Share, stretch_at
 
@@ -31,7 +35,7 @@ class Piece(NamedTuple):
     """A record. One of 0 pieces is unused."""
 
     request: tl.tensor
-    first: tl.tensor  # the stretch that holds the request's first piece
+    first: tl.tensor  # the stretch that holds the request's first piece; with a cutting, its slot
     rank: tl.tensor  # which of the request's pieces this is
     pieces: tl.tensor
     block: tl.tensor  # of the request's rows
@@ -54,18 +58,18 @@ def clear_records(scratch: Scratch) -> None:
 def _store_piece(
     scratch: Scratch,
     piece: Piece,
-    blocks: tl.tensor,
+    number: tl.tensor,
+    slot: tl.tensor,
     live: tl.tensor,
     state: softmax.State,
     shape: Shape,
 ) -> None:
     weighted, peak, mass = state
-    record = scratch.records + (tl.program_id(0) * 2 + (piece.rank == 0).to(tl.int32)) * _FIELDS
+    record = scratch.records + number * _FIELDS
     for field in tl.static_range(_FIELDS):
         tl.store(record + field, piece[field])
 
-    rows = _slot(piece, piece.rank, tl.program_id(0), blocks) * shape.rows
-    rows += tl.arange(0, shape.rows)
+    rows = slot * shape.rows + tl.arange(0, shape.rows)
     channels = tl.arange(0, shape.value_padded)[None, :]
     pointers = scratch.weighted + rows[:, None] * (scratch.chunks * _CHUNK) + channels
     tl.store(pointers, weighted, mask=live[:, None] & (channels < shape.value))
@@ -81,7 +85,9 @@ def deliver(
     block: tl.tensor,
     origin: tl.tensor,
     tiles: tl.tensor,
+    turn: Turn,
     split: tl.tensor,
+    most_pieces: tl.tensor,
     heads: Heads,
     out: Strided,
     statistics: Statistics,
@@ -91,20 +97,32 @@ def deliver(
 ) -> None:
     """Writes the results of a request that lies wholly in `share`, and otherwise its piece."""
     rows = rows_of(heads, request, block, tl.arange(0, shape.rows), shape)
-    if (split == 0) | ((origin >= share.begin) & (origin + tiles <= share.end)):
+    if shape.longest > 0:
+        whole = turn.pieces == 1
+    else:
+        whole = (split == 0) | ((origin >= share.begin) & (origin + tiles <= share.end))
+    if whole:
         channels = tl.arange(0, shape.value_padded)[None, :]
         store_results(state, out, statistics, rows, channels, rows.live, gain, shape)
     else:
-        first = stretch_at(share, origin)
-        pieces = stretch_at(share, origin + tiles - 1) - first + 1
-        piece = Piece(request, first, share.number - first, pieces, block)
-        _store_piece(scratch, piece, heads.blocks, rows.live, state, shape)
+        if shape.longest > 0:
+            number = request * heads.blocks + tl.program_id(0) % heads.blocks
+            piece = Piece(request, number * most_pieces, 0, turn.pieces, block)
+            slot = piece.first + turn.rank
+        else:
+            first = stretch_at(share, origin)
+            pieces = stretch_at(share, origin + tiles - 1) - first + 1
+            piece = Piece(request, first, share.number - first, pieces, block)
+            number = tl.program_id(0) * 2 + (piece.rank == 0).to(tl.int32)
+            slot = _slot(piece, piece.rank, tl.program_id(0), heads.blocks)
+        _store_piece(scratch, piece, number, slot, rows.live, state, shape)
 
 
 @triton.jit
 def _merge(
     scratch: Scratch,
     piece: Piece,
+    helpers: tl.tensor,
     heads: Heads,
     out: Strided,
     statistics: Statistics,
@@ -114,7 +132,8 @@ def _merge(
     PIECES: tl.constexpr,
 ) -> None:
     """Merges this piece's turns of `UNITS` chunks of output, reading `PIECES` pieces at a time."""
-    for turn in range(piece.rank * UNITS, shape.rows * scratch.chunks, piece.pieces * UNITS):
+    turns = tl.where(helpers > 0, helpers, piece.pieces)
+    for turn in range(piece.rank * UNITS, shape.rows * scratch.chunks, turns * UNITS):
         units = turn + tl.arange(0, UNITS)
         within = units // scratch.chunks
         chunk = units % scratch.chunks
@@ -126,6 +145,7 @@ def _merge(
             ranks = first + tl.arange(0, PIECES)
             present = rows.live[:, None] & (ranks < piece.pieces)[None, :]
             slots = _slot(piece, ranks, tl.program_id(0) // 2, heads.blocks)
+            slots = tl.where(helpers > 0, piece.first + ranks, slots)
             stored = slots[None, :] * shape.rows + within[:, None]
             peaks = tl.load(scratch.statistics + stored * 2, mask=present, other=float("-inf"))
             masses = tl.load(scratch.statistics + stored * 2 + 1, mask=present, other=0.0)
@@ -143,7 +163,8 @@ def _merge(
 
 _STATISTICS = "lse lse_entry_stride lse_token_stride lse_head_stride"
 _VARYING = f"{_STATISTICS} sink sink_stride queries group blocks fold query_starts ragged_queries"
-RESULT_ARGUMENTS = _VARYING.split()  # on which no kernel that has them is to be specialised
+# No kernel that has these is to be specialised on them.
+RESULT_ARGUMENTS = [*_VARYING.split(), "most_pieces", "helpers", "base_2"]
 
 
 @triton.jit(do_not_specialize=RESULT_ARGUMENTS)
@@ -164,26 +185,40 @@ def combine_kernel(
     fold: tl.int32,
     query_starts: tl.tensor,
     ragged_queries: tl.int32,
+    helpers: tl.int32,
+    base_2: tl.int32,
     STEP: tl.constexpr,
 ) -> None:
-    """One program for each record. A step reads `STEP` chunks, in a shape that suits the count."""
-    record = scratch.records + tl.program_id(0) * _FIELDS
+    """A program for each record or, with a cutting, `helpers` of them.
+
+    A step reads `STEP` chunks, in a shape that suits the count of pieces.
+    """
+    programs = tl.maximum(helpers, 1)
+    record = scratch.records + tl.program_id(0) // programs * _FIELDS
     piece = Piece(
         tl.load(record),
         tl.load(record + 1),
-        tl.load(record + 2),
+        tl.load(record + 2) + tl.program_id(0) % programs,
         tl.load(record + 3),
         tl.load(record + 4),
     )
     heads = Heads(queries, group, blocks, fold, query_starts, ragged_queries)
     statistics = Statistics(
-        lse, lse_entry_stride, lse_token_stride, lse_head_stride, sink, sink_stride, lse, False
+        lse,
+        lse_entry_stride,
+        lse_token_stride,
+        lse_head_stride,
+        sink,
+        sink_stride,
+        lse,
+        False,
+        base_2 != 0,
     )
     if piece.pieces > 64:
-        _merge(scratch, piece, heads, out, statistics, gain, shape, STEP // 256, 256)
+        _merge(scratch, piece, helpers, heads, out, statistics, gain, shape, STEP // 256, 256)
     elif piece.pieces > 16:
-        _merge(scratch, piece, heads, out, statistics, gain, shape, STEP // 64, 64)
+        _merge(scratch, piece, helpers, heads, out, statistics, gain, shape, STEP // 64, 64)
     elif piece.pieces > 4:
-        _merge(scratch, piece, heads, out, statistics, gain, shape, STEP // 16, 16)
+        _merge(scratch, piece, helpers, heads, out, statistics, gain, shape, STEP // 16, 16)
     elif piece.pieces > 0:
-        _merge(scratch, piece, heads, out, statistics, gain, shape, STEP // 4, 4)
+        _merge(scratch, piece, helpers, heads, out, statistics, gain, shape, STEP // 4, 4)

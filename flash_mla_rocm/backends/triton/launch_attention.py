@@ -27,6 +27,7 @@ from .tiles import CHUNK, RECORD_FIELDS, Keys, Tiles, chunks, padded
 from .work import Work, work_of
 
 MAX_LENGTH = INT32_MAX - TILE_TOKENS  # the loop counts tokens in 32 bits, a step at a time
+_MERGERS_FOR_A_PROGRAM = 4  # with a cutting; many find their request whole
 _QUERY_FORMATS = PLAIN_HALF | PLAIN_BYTE
 
 
@@ -39,6 +40,7 @@ class RowTensors(NamedTuple):
     sink: Tensor | None
     fold: int  # requests in an entry
     query_starts: tuple[Tensor, int]  # with the number of tokens, or 0 if not ragged
+    base_2: bool = False  # of lse
 
 
 def dense(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
@@ -106,24 +108,34 @@ def attention(
 ) -> list[Launch]:
     """The kernels' first arguments are alike; `own` are the rest."""
     tiles, grid = work.tiles, work.grid
-    out, scratch = _strided(rows.out), _scratch(rows.lse[0], work)
+    most_pieces, helpers = 1, 0
+    records = slots = 2 * grid.programs * grid.split
+    if work.cutting:
+        shortest, longest, wanted, most_pieces = work.cutting
+        sizes = {"shortest": shortest, "longest": longest, "wanted": wanted}
+        shape = shape._replace(**{name: tl.constexpr(size) for name, size in sizes.items()})
+        records = work.requests * grid.blocks * (most_pieces > 1)
+        slots = records * most_pieces
+        helpers = min(-(-_MERGERS_FOR_A_PROGRAM * grid.programs // max(records, 1)), most_pieces)
+    out, scratch = _strided(rows.out), _scratch(rows.lse[0], work, slots, records)
     arguments = (
         *map(_strided, rows.q_parts),
         *(out, scratch, scale, shape, *rows.lse),
         *(work.queries * rows.fold, work.group, grid.blocks),  # an entry's tokens; a factor is 1
         *(work.requests, work.request_cost, grid.parts, grid.slices, int(grid.split)),
+        most_pieces,
         *own,
     )
     attend = Launch(kernel, grid.programs, arguments, tiles.warps, tiles.stages)
-    if not grid.split:
+    if not records:
         return [attend]
     arguments = (
         *(scratch, out, _output_shape(tiles.rows, work.keys.d_v), scale.gain, *rows.lse),
         *optional(rows.sink, rows.lse[0]),
         *(work.queries, work.group, grid.blocks, rows.fold, *rows.query_starts),
-        tiles.combine_chunks,
+        *(helpers, int(rows.base_2), tiles.combine_chunks),
     )
-    return [attend, Launch(combine_kernel, 2 * grid.programs, arguments)]
+    return [attend, Launch(combine_kernel, records * max(helpers, 1), arguments)]
 
 
 def _strided(tensor: Tensor) -> Strided:
@@ -146,12 +158,13 @@ def shape_of(tiles: Tiles, keys: Keys, q: torch.dtype, out: torch.dtype, capped:
     return Shape(*map(tl.constexpr, (*sizes, *options)))
 
 
-def _scratch(like: Tensor, work: Work) -> Scratch:
-    slots = 2 * work.grid.programs if work.grid.split else 0
+def _scratch(like: Tensor, work: Work, slots: int, records: int) -> Scratch:
+    # With a cutting, no program owns the record of a request that stays whole.
+    new_records = like.new_zeros if work.cutting else like.new_empty
     rows, row_chunks = slots * work.tiles.rows, chunks(work.keys.d_v)
     return Scratch(
         like.new_empty(rows * row_chunks * CHUNK),
         like.new_empty(rows * 2),
-        like.new_empty(slots * RECORD_FIELDS, dtype=torch.int32),
+        new_records(records * RECORD_FIELDS, dtype=torch.int32),
         tl.constexpr(row_chunks),
     )

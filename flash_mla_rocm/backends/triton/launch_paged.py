@@ -35,7 +35,9 @@ def attend(params: PagedAttentionParams, gpu: Hardware) -> list[Launch]:
     starts = params.query_starts
     query_starts = (any_ints, 0) if starts is None else (starts, q.shape[1])
     q_parts = q[..., :front], q[..., front:]
-    rows = RowTensors(q_parts, params.out, decode_lse(lse), scoring.sink, 1, query_starts)
+    rows = RowTensors(
+        q_parts, params.out, decode_lse(lse), scoring.sink, 1, query_starts, params.base_2
+    )
 
     scale = factor_scale(scoring.scale, scoring.cap)
     magnitude = scale.gain * math.log(2)
@@ -57,7 +59,7 @@ def attend(params: PagedAttentionParams, gpu: Hardware) -> list[Launch]:
         *(INT32_MAX if reach < 0 else reach for reach in (scoring.left, scoring.right)),
         *optional(scoring.q_scale, lse),
         *optional(scoring.sink, lse),
-        *(optional(scoring.slopes, lse)[0], magnitude),
+        *(optional(scoring.slopes, lse)[0], magnitude, int(params.base_2)),
         variants.pack_extras(variant.extras if variant else ()),
         features,
         *variants.functions(variant),

@@ -8,8 +8,9 @@ import triton.language as tl
 from . import softmax
 from .combine import RESULT_ARGUMENTS, Scratch, clear_records, deliver
 from .loop import Run, attend, load_queries
+from .pieces import after, turn_at
 from .rows import Heads, Shape, Statistics, Strided, cache_head_of, queries_of, rows_of
-from .schedule import Line, find_share, place_in_grid, planned_request, tiles_of, tokens_in
+from .schedule import Line, find_share, place_in_grid, planned_request, tiles_of
 from .storage import Stored, load_optional
 from .tokens import Ids, locate_in_one_page, locate_in_pages
 
@@ -67,6 +68,7 @@ def mla_decode_kernel(
     parts: tl.int32,
     slices: tl.int32,
     split: tl.int32,
+    most_pieces: tl.int32,
     cache: Stored,
     table: tl.tensor,
     table_request_stride: tl.int64,
@@ -94,7 +96,7 @@ def mla_decode_kernel(
     LOCATE: tl.constexpr = locate_in_one_page if STEP_IN_ONE_PAGE else locate_in_pages
     heads = Heads(queries, group, blocks, 1, query_starts, ragged_queries if RAGGED else 0)
     statistics = Statistics(
-        lse, lse_entry_stride, lse_token_stride, lse_head_stride, lse, -1, lse, False
+        lse, lse_entry_stride, lse_token_stride, lse_head_stride, lse, -1, lse, False, False
     )
     batch = _Batch(lengths, page_starts, columns, page_size, capacity)
     line = Line(requests, request_cost, capacity)
@@ -105,13 +107,16 @@ def mla_decode_kernel(
         clear_records(scratch)
 
     origin = start + request_cost  # the position of the request's first tile
+    rank = tl.zeros([], tl.int32)
     while origin < share.end:
         length = LENGTH(batch, request, True)
         tiles = tiles_of(line, length)
-        if (split != 0) | (origin >= share.begin):
+        valid = (length >= 0) & (length <= capacity)
+        tokens = tl.where(valid, length, 0)
+        turn = turn_at(share, origin, tiles, tokens, rank, split, most_pieces, shape)
+        if turn.taken:
             rows = rows_of(heads, request, block, tl.arange(0, shape.rows), shape)
-            valid = (length >= 0) & (length <= capacity)
-            begin, stop = tokens_in(share, origin, tiles, tl.where(valid, length, 0), split)
+            begin, stop = turn.begin, turn.stop
             if RAGGED:
                 ids = table + tl.load(page_starts + request).to(tl.int64) * table_column_stride
                 valid &= queries_of(heads, request)[1] <= queries
@@ -140,7 +145,9 @@ def mla_decode_kernel(
                 block,
                 origin,
                 tiles,
+                turn,
                 split,
+                most_pieces,
                 heads,
                 out,
                 statistics,
@@ -148,5 +155,4 @@ def mla_decode_kernel(
                 scale.gain,
                 shape,
             )
-        origin += tiles + request_cost
-        request += 1
+        origin, request, rank = after(turn, origin, tiles + request_cost, request, shape)

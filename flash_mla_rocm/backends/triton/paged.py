@@ -21,8 +21,9 @@ from .items import (
 from .loop import Queries
 from .paged_loop import Features, Logits, Span, attend_pages
 from .pages import SCALE_ARGUMENTS, Layout, Scales
+from .pieces import after, turn_at
 from .rows import Heads, Shape, Statistics, Strided, load_query, rows_of
-from .schedule import ANY_LENGTH, Line, find_share, place_in_grid, tiles_of, tokens_in
+from .schedule import ANY_LENGTH, Line, find_share, place_in_grid, tiles_of
 from .storage import load_optional
 from .tokens import Ids
 
@@ -58,6 +59,7 @@ def paged_kernel(
     parts: tl.int32,
     slices: tl.int32,
     split: tl.int32,
+    most_pieces: tl.int32,
     keys: Layout,
     k_scale: tl.tensor,
     k_scale_page_stride: tl.int64,
@@ -90,6 +92,7 @@ def paged_kernel(
     sink_stride: tl.int64,
     slopes: tl.tensor,
     magnitude: tl.float32,
+    base_2: tl.int32,
     extras: "Any",
     features: Features,
     SCORE: tl.constexpr,
@@ -98,7 +101,15 @@ def paged_kernel(
     """Without `split`, an item belongs wholly to the stretch that holds its first tile."""
     heads = Heads(queries, group, blocks, 1, query_starts, ragged_queries)
     statistics = Statistics(
-        lse, lse_entry_stride, lse_token_stride, lse_head_stride, sink, sink_stride, lse, False
+        lse,
+        lse_entry_stride,
+        lse_token_stride,
+        lse_head_stride,
+        sink,
+        sink_stride,
+        lse,
+        False,
+        base_2 != 0,
     )
     table = Table(starts, starts_stride, lengths, lengths_stride, columns, page_size, capacity)
     batch = Batch(heads, table, Window(left, right), requests, shape.rows, search)
@@ -116,10 +127,13 @@ def paged_kernel(
     v_factor = _head_scale(value_scales, cache_head, features.value_scales)
 
     origin = start + request_cost  # the position of the item's first tile
+    rank = tl.zeros([], tl.int32)
     while origin < share.end:
         item = item_at(batch, number)
         tiles = tiles_of(line, item.length)
-        if item.used & ((split != 0) | (origin >= share.begin)):
+        most = tl.where(item.queries * group <= shape.rows, most_pieces, 1)  # a prefill stays whole
+        turn = turn_at(share, origin, tiles, item.length, rank, split, most, shape)
+        if item.used & turn.taken:
             block = cache_head * blocks_of_a_head(batch) + item.block
             rows = rows_of(heads, item.request, block, tl.arange(0, shape.rows), shape)
             front = load_query(q_front, rows, features.front_padded, features.front, shape)
@@ -127,7 +141,7 @@ def paged_kernel(
             if shape.rest > 0:
                 rest = load_query(q_rest, rows, shape.rest_padded, shape.rest, shape)
 
-            begin, stop = tokens_in(share, origin, tiles, item.length, split)
+            begin, stop = turn.begin, turn.stop
             first, last = visible_from(batch.window, item.keys, rows.later)
             span = Span(cache_head, item.base + begin, item.begin, item.base + stop, first, last)
             listed = load_optional(starts, starts_stride, item.request, True, 0)
@@ -166,7 +180,9 @@ def paged_kernel(
                 block,
                 origin,
                 tiles,
+                turn,
                 split,
+                most_pieces,
                 heads,
                 out,
                 statistics,
@@ -174,5 +190,4 @@ def paged_kernel(
                 scale.gain,
                 shape,
             )
-        origin += tiles + request_cost
-        number += 1
+        origin, number, rank = after(turn, origin, tiles + request_cost, number, shape)

@@ -3,6 +3,7 @@
 The rows of one cache head of a request are numbered `token * group + head within the group`.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -12,6 +13,8 @@ from torch import Tensor
 from . import softmax
 from .codecs import convert, decode
 from .storage import load_channels, load_optional
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Strided(NamedTuple):
@@ -35,6 +38,9 @@ class Shape(NamedTuple):
     query_code: tl.constexpr = tl.constexpr("")
     capped: tl.constexpr = tl.constexpr(False)
     split_once: tl.constexpr = tl.constexpr(False)  # see `Tiles`
+    shortest: tl.constexpr = tl.constexpr(0)  # the fields of a `Cutting`, if there is one
+    longest: tl.constexpr = tl.constexpr(0)
+    wanted: tl.constexpr = tl.constexpr(0)
 
 
 class Heads(NamedTuple):
@@ -65,6 +71,7 @@ class Statistics(NamedTuple):
     sink_stride: tl.tensor
     max_logits: tl.tensor  # with the strides of lse
     wants_max_logits: tl.tensor
+    base_2: tl.tensor  # of lse, which is then -inf for a row with no keys
 
 
 @triton.jit
@@ -137,6 +144,8 @@ def store_results(
     ) * out.channel_stride
     mask = rows.live[:, None] & (channels < shape.value)
     tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+    rebased = tl.where(lse == float("inf"), float("-inf"), lse * _LOG2_E)
+    lse = tl.where(statistics.base_2, rebased, lse)
     offsets = _offsets(statistics, rows)
     tl.store(statistics.lse + offsets, lse, mask=leading)
     tl.store(statistics.max_logits + offsets, largest, mask=leading & statistics.wants_max_logits)

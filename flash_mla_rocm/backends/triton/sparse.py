@@ -8,8 +8,9 @@ import triton.language as tl
 from . import softmax
 from .combine import RESULT_ARGUMENTS, Scratch, clear_records, deliver
 from .loop import Run, attend, load_queries
+from .pieces import after, turn_at
 from .rows import Heads, Shape, Statistics, Strided, cache_head_of, rows_of
-from .schedule import ANY_LENGTH, Line, find_share, place_in_grid, tiles_of, tokens_in
+from .schedule import ANY_LENGTH, Line, find_share, place_in_grid, tiles_of
 from .storage import Stored, load_optional
 from .tokens import Ids, locate_slots
 
@@ -70,6 +71,7 @@ def sparse_kernel(
     parts: tl.int32,
     slices: tl.int32,
     split: tl.int32,
+    most_pieces: tl.int32,
     sink: tl.tensor,
     sink_stride: tl.int32,
     max_logits: tl.tensor,
@@ -110,6 +112,7 @@ def sparse_kernel(
         sink_stride,
         max_logits,
         prefill != 0,
+        False,
     )
     batch = _Batch(
         _Counts(lengths, lengths_stride, topk),
@@ -124,11 +127,13 @@ def sparse_kernel(
         clear_records(scratch)
 
     origin = start + request_cost  # the position of the request's first tile
+    rank = tl.zeros([], tl.int32)
     while origin < share.end:
         length = _length(batch, request, True)
         tiles = tiles_of(line, length)
-        if (split != 0) | (origin >= share.begin):
-            begin, stop = tokens_in(share, origin, tiles, length, split)
+        turn = turn_at(share, origin, tiles, length, rank, split, most_pieces, shape)
+        if turn.taken:
+            begin, stop = turn.begin, turn.stop
             rows = rows_of(heads, request, block, tl.arange(0, shape.rows), shape)
             queries = load_queries(q_value, q_rest, rows, shape)
             entry = (request // fold).to(tl.int64)
@@ -166,7 +171,9 @@ def sparse_kernel(
                 block,
                 origin,
                 tiles,
+                turn,
                 split,
+                most_pieces,
                 heads,
                 out,
                 statistics,
@@ -174,5 +181,4 @@ def sparse_kernel(
                 scale.gain,
                 shape,
             )
-        origin += tiles + request_cost
-        request += 1
+        origin, request, rank = after(turn, origin, tiles + request_cost, request, shape)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ...device import Hardware
 from ...formats import Cache, Packed
 from ...params import (
+    Cutting,
     MlaDecodeParams,
     PagedAttentionParams,
     SparseDecodeParams,
@@ -24,6 +25,7 @@ class Work(NamedTuple):
     group: int  # query heads of a cache head
     tiles: Tiles
     grid: Grid
+    cutting: Cutting | None
 
 
 def _storage(cache: Cache) -> Storage:
@@ -49,9 +51,9 @@ def keys_of(params: AttentionParams) -> Keys:
 def work_of(params: AttentionParams, gpu: Hardware) -> Work:
     if isinstance(params, SparsePrefillParams):
         requests, queries = len(params.out), 1
-        parts, request_cost, split = 1, 1, False
+        parts, request_cost, split, cutting = 1, 1, False, None
     else:
-        (parts, request_cost), split = params.sharing, params.split
+        (parts, request_cost), split, cutting = params.sharing, params.split, params.cutting
         b, s_q = params.out.shape[:2]
         if isinstance(params, SparseDecodeParams):
             requests, queries = b * s_q, 1
@@ -65,7 +67,7 @@ def work_of(params: AttentionParams, gpu: Hardware) -> Work:
     rows = queries * group
     tiles = decode_tiles(rows, keys, gpu.arch)
     grid = decode_grid(tiles, rows, h_kv, keys.d_v, parts, split, gpu.processors)
-    return Work(keys, requests, request_cost, queries, group, tiles, grid)
+    return Work(keys, requests, request_cost, queries, group, tiles, grid, cutting)
 
 
 def paged_work(params: PagedAttentionParams, gpu: Hardware) -> Work:
@@ -76,4 +78,5 @@ def paged_work(params: PagedAttentionParams, gpu: Hardware) -> Work:
     tiles = paged_tiles(rows, d, d_v, params.table.ids is not None, gpu.arch)
     grid = decode_grid(tiles, tiles.rows, h_kv, d_v, 1, params.split, gpu.processors)
     request_cost = sharing(tiles.rows, h_kv, gpu.processors).request_cost
-    return Work(Keys(d, d_v), params.requests, request_cost, queries, group, tiles, grid)
+    keys = Keys(d, d_v)
+    return Work(keys, params.requests, request_cost, queries, group, tiles, grid, params.cutting)
