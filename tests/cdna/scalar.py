@@ -34,6 +34,7 @@ _PLAIN = {
     "mul": operator.mul,
     "mul_hi": lambda a, b: a * b >> 32,
     "brev": lambda a: int(f"{a:032b}"[::-1], 2),
+    "bfm": lambda width, offset: (1 << width % 32) - 1 << offset % 32,
 }
 _TYPE = "_([biu](?:32|64))"
 
