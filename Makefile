@@ -4,7 +4,7 @@ BIN := build/venv/bin
 BACKENDS ?= native triton
 EMULATE := env -u TRITON_INTERPRET $(BIN)/python -m tests.cdna
 
-.PHONY: demo info test test-rocm lint native environment clean
+.PHONY: demo info test test-rocm test-release lint native environment clean
 .NOTPARALLEL:
 
 demo: native
@@ -27,6 +27,11 @@ test-rocm: environment
 		$(if $(ARGS),,$(EMULATE) $$arch --backend $$backend --suite || exit;) \
 	done; done
 	@$(if $(ARGS),,$(BIN)/python -m tests.cdna.resources --check)
+
+# Installs by every route, and tests on other releases of torch. STEPS chooses some of that alone.
+test-release: environment $(if $(STEPS),,test-rocm)
+	@$(BIN)/python -m build_support.dependencies release
+	@$(BIN)/python -m build_support.release $(STEPS)
 
 # The linters' programs may lie in PYTHON's environment, so they are reached as modules.
 lint: environment

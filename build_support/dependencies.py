@@ -79,7 +79,7 @@ def _release(text: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", text)[:2]]
 
 
-def _provide_nvcc(named: bool) -> None:
+def provide_nvcc(named: bool) -> None:
     # What it builds for a GPU found here has to run on this machine's driver.
     if find_nvcc() is None and (named or (gpus.cuda_driver_major() or 0) >= _NVCC_MAJOR):
         print(f"Installing nvcc {_NVCC_MAJOR} into {PRIVATE_CUDA}", flush=True)
@@ -96,7 +96,7 @@ def install(extras: Sequence[str]) -> None:
     if targets.archs:
         wanted += [line for line in pyproject["build-system"]["requires"] if "pybind11" in line]
     if "sm90a" in targets.archs:
-        _provide_nvcc(targets.named)
+        provide_nvcc(targets.named)
     print(f"Making sure of {', '.join(dict.fromkeys(map(_name, wanted)))}", flush=True)
     _pip_install(*wanted)
 

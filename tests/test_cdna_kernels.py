@@ -3,7 +3,6 @@
 These are one case of each family; `make test-rocm` runs them all.
 """
 
-import importlib.util
 import os
 import re
 import subprocess
@@ -13,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from .cdna.toolchain import why_no_tools
+from .triton_compiler import is_pinned
 
 pytestmark = pytest.mark.compile
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+needs_triton = pytest.mark.skipif(not is_pinned(), reason="needs Triton 3.6")
 each_arch = pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
 
 # Each case, and the kernels that it must execute.

@@ -4,10 +4,11 @@ from collections import defaultdict
 
 import pytest
 
+from .cdna.toolchain import llvm_tool, why_no_tools
 from .triton_calls import varied_calls
-from .triton_compiler import compiled
+from .triton_compiler import compiled, is_pinned
 
-pytest.importorskip("triton", reason="needs Triton")
+triton = pytest.importorskip("triton", reason="needs Triton")
 pytestmark = pytest.mark.compile
 
 # The most shared memory that a block may have, in KiB. Triton checks only when it loads a kernel.
@@ -21,7 +22,11 @@ def allowed_spill(kernel):
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
-def test_kernels_compile_once_and_fit(arch):
+def test_kernels_compile_once_and_fit(arch, monkeypatch):
+    if arch.startswith("gfx") and triton.__version__.startswith("3.4."):  # it brings no linker
+        if reason := why_no_tools():
+            pytest.skip(reason)
+        monkeypatch.setenv("TRITON_HIP_LLD_PATH", str(llvm_tool("ld.lld")))
     kernels = compiled(arch)
     assert {kernel["call"] for kernel in kernels} == {*varied_calls(arch), "resized"}
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[arch] * 1024] == []
@@ -30,9 +35,9 @@ def test_kernels_compile_once_and_fit(arch):
     assert len(extras) <= 1, "other extras compiled a variant again"
 
     usual = [kernel for kernel in kernels if kernel["call"] == "resized"]
-    if arch in CDNA:
+    if is_pinned() and arch in CDNA:
         assert [kernel for kernel in kernels if kernel["spilled"]] == []
-    elif arch not in RDNA:  # where a wave's registers cannot hold 16 queries of 576 channels
+    elif is_pinned() and arch not in RDNA:  # whose registers cannot hold 16 queries of 576 channels
         assert [kernel for kernel in usual if kernel["spilled"] > allowed_spill(kernel)] == []
     variants = defaultdict(set)
     for kernel in usual:

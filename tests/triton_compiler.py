@@ -4,6 +4,7 @@
 target a process, because Triton's lowering keeps state from the first.
 """
 
+import importlib.metadata
 import json
 import os
 import re
@@ -15,6 +16,13 @@ from pathlib import Path
 from flash_mla_rocm.device import Hardware
 
 from .triton_calls import PROCESSORS, resized_calls, varied_calls
+
+
+def is_pinned():
+    """Whether Triton is the release whose machine code the budgets and the emulator know."""
+    return any(
+        each.version.startswith("3.6.") for each in importlib.metadata.distributions(name="triton")
+    )
 
 
 class AbsentGpu:

@@ -1,6 +1,6 @@
-"""Makes Triton 3.6's interpreter fit to run our kernels on the CPU.
+"""Makes Triton's interpreter fit to run our kernels on the CPU.
 
-The repairs reach into private names, which is why the tests pin Triton's version.
+The repairs reach into private names, and are known to fit Triton 3.4, 3.6 and 3.8.
 """
 
 import functools
@@ -89,7 +89,7 @@ def _patch_language_once(interpreter):
         patch_language(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         # Scalars are arrays of one element, which NumPy 2.4 refuses to pass to int().
         tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())
-        return interpreter._LangPatchScope()  # empty, so restoring it undoes nothing
+        return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = lambda function: patch()
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -25,6 +26,8 @@ from .work import Work, paged_work
 from .write_pages import write_pages_kernel
 
 _TOGETHER = 16  # tokens: enough for the widest load, where it runs along them
+# Earlier releases fail to compile a pipelined load that runs along tokens.
+_PIPELINES_TOKEN_RUNS = not triton.__version__.startswith(("3.4.", "3.5."))
 
 
 def attend(params: PagedAttentionParams, gpu: Hardware) -> list[Launch]:
@@ -64,6 +67,9 @@ def attend(params: PagedAttentionParams, gpu: Hardware) -> list[Launch]:
         features,
         *variants.functions(variant),
     )
+    layouts = (each for each in arguments if isinstance(each, Layout))
+    if not _PIPELINES_TOKEN_RUNS and any(layout.along_tokens.value for layout in layouts):
+        work = work._replace(tiles=work.tiles._replace(stages=1))
     widths = Keys(values.channels + keys.channels - front, values.channels)
     shape = shape_of(work.tiles, widths, q.dtype, q.dtype, scoring.cap > 0)
     return attention(paged_kernel, work, rows, scale, shape, arguments)

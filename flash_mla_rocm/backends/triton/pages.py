@@ -59,7 +59,9 @@ def pointers_to(layout: Layout, tokens: Tokens, channels: tl.tensor) -> tl.tenso
     starts += _times(tokens.page, layout.page_stride, layout.alignment)
     pack = tokens.place
     if layout.token_pack > 1:
-        RUN: tl.constexpr = min(layout.token_pack, layout.together)
+        # In Triton 3.4, `min` would give a tensor.
+        SHORT: tl.constexpr = layout.token_pack < layout.together
+        RUN: tl.constexpr = layout.token_pack if SHORT else layout.together
         pack = tl.max_constancy(tokens.place // layout.token_pack, RUN)
         in_pack = tl.max_contiguous(tl.multiple_of(tokens.place % layout.token_pack, RUN), RUN)
         starts += _times(in_pack, layout.token_stride, layout.alignment)
