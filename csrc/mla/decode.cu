@@ -7,8 +7,8 @@ namespace fmla {
 
 void launch_mla_decode(const MlaDecodeParams& params, Stream stream) {
   LoopArguments<PagedTokens> args(params, params.q.queries);
-  // Tokens that are read once should not push the partial results out of L2.
-  if (args.results.grid.blocks_per_head.value == 1) args.policy = L2Policy::kEvictFirst;
+  // Tokens that are read once or twice should not push the partial results out of L2.
+  if (args.results.grid.blocks_per_head.value <= 2) args.policy = L2Policy::kEvictFirst;
   launch_listed(args, stream, [&] {
     if (params.format != Format::kPlain) return launch_encoded_decode(args, stream);
     launch_plain(args, stream);

@@ -106,6 +106,8 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
         return chunk < Storage::kCodeChunks ? chunk / Storage::kScaleChunks : kGroups - 1;
       };
       float partial[kGroups][kRows / 2], scales[2][kGroups];
+      // With one group, odd steps have a sum of their own: a product would wait for the one before.
+      float odd[kRows / 2];
       const auto fold = [&](int group) {
 #pragma unroll
         for (int i = 0; i < kRows / 2; ++i) {
@@ -140,11 +142,13 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
         constexpr int kGroup = group_of(kChunk);
         pin(a);
         begin_products();
-        multiply<Float16, kChunk && group_of(kChunk - 1) == kGroup>(partial[kGroup], a[0], queries);
-#pragma unroll
-        for (int step = 1; step < kChunkSteps; ++step) {
-          multiply<Float16>(partial[kGroup], a[step], queries + step * kStepBytes);
-        }
+        constexpr bool kContinues = kChunk && group_of(kChunk - 1) == kGroup;
+        constexpr bool kTwoSums = !Storage::kBlockScaled;
+        auto& second = kTwoSums ? odd : partial[kGroup];
+        multiply<Float16, kContinues>(partial[kGroup], a[0], queries);
+        multiply<Float16, kContinues || !kTwoSums>(second, a[1], queries + kStepBytes);
+        multiply<Float16>(partial[kGroup], a[2], queries + 2 * kStepBytes);
+        multiply<Float16>(second, a[3], queries + 3 * kStepBytes);
         commit_products();
 
         if constexpr (constexpr int kDone = kChunk - kLag; kDone >= 0 && kChunk + 1 < kChunks) {
@@ -161,6 +165,11 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
       for (int group = group_of(kChunks - 1 - kLag); group < kGroups; ++group) {
         wait_products<0>(partial[group]);
         fold(group);
+      }
+      if constexpr (!Storage::kBlockScaled) {
+        pin(odd);
+#pragma unroll
+        for (int i = 0; i < kRows / 2; ++i) s_[i] += odd[i];
       }
     }
 
