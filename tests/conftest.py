@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from flash_mla_rocm import use_backend
+from flash_mla_rocm.device import CDNA, hardware
 
 from .cdna import gpu as emulated
 
@@ -38,8 +39,8 @@ class Backend(NamedTuple):
     device: torch.device
 
 
-def has_hopper():
-    return HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+def has_native_gpu():
+    return HAS_GPU and hardware(torch.device("cuda", 0)).arch in ("sm90", *CDNA)
 
 
 def pytest_addoption(parser):
@@ -87,8 +88,8 @@ def _leave_the_gpu_clean(request):
 def _forced(name):
     if name == "triton" and not HAS_TRITON:
         pytest.skip("needs Triton")
-    if name == "native" and not (has_hopper() or EMULATED):
-        pytest.skip("needs a Hopper GPU")
+    if name == "native" and not (has_native_gpu() or EMULATED):
+        pytest.skip("needs a Hopper or CDNA GPU")
     on_gpu = HAS_GPU and name != "reference"
     with use_backend(name):
         yield Backend(name, torch.device("cuda", 0) if on_gpu else torch.device("cpu"))

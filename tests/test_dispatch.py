@@ -11,7 +11,7 @@ import flash_mla_rocm
 from flash_mla_rocm import backends, get_mla_metadata, use_backend
 
 from .cases import each_width, int32, make_case
-from .conftest import HAS_TRITON, has_hopper
+from .conftest import HAS_TRITON, has_native_gpu
 
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
@@ -44,7 +44,7 @@ def test_cpu_tensors_go_to_the_reference(log):
 @each_width
 def test_gpu_tensors_go_to_the_fastest_backend(log, d):
     make_case("cuda", [70], d=d).check()
-    assert names(log()) == ["native" if has_hopper() else "triton"] * 2
+    assert names(log()) == ["native" if has_native_gpu() else "triton"] * 2
 
 
 @pytest.mark.gpu
