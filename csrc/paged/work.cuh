@@ -102,38 +102,30 @@ struct Work {
       const Sequence sequence = batch.sequence(request);
       for (; head < results.q.cache_heads && at < start.share;
            head += 1 << head_bits_of(sequence)) {
-        for (; row < rows_of(sequence) && at < start.share; row += 1 << tiling.row_bits) {
+        // An item in fixed pieces takes a turn for each, so that little is kept across a visit.
+        for (int rank = 0; row < rows_of(sequence) && at < start.share;) {
           Piece piece = whole_item(sequence, head, row);
           const Divisor& cost = tile_cost(sequence);
           const int tiles = piece.end_tile - piece.begin_tile;
-          const int64_t origin = at + tiling.item_cost;
-          at = origin + tiles * cost.value;
+          const int64_t origin = at + tiling.item_cost, after = origin + tiles * cost.value;
           const int first = tiles_before(-origin, tiles, cost);
           const int end = tiles_before(start.share - origin, tiles, cost);
-          if (first == end) continue;
+          bool taken = first < end;
+          if (results.cutting.most || !results.records) {
+            const int slots = (request * results.q.cache_heads + head) * results.cutting.most;
+            taken = take_cut(piece, {first, end}, slots, rank);
+          } else if (end - first < tiles) {
+            piece.end_tile = piece.begin_tile + end, piece.begin_tile += first;
+            piece.slot = Partials::slot(part, first == 0);
+          }
+          if (rank == 0) at = after, row += 1 << tiling.row_bits;
+          if (!taken) continue;
           if (records && first > 0) {
             const uint64_t share = start.share;
             const int earlier = (-origin - 1) / share + 1, later = (at - cost.value) / share;
             results.records[part] = {piece.item, part - earlier, earlier + 1 + later};
           }
-          const bool fixed = results.cutting.most || !results.records;
-          const int pieces = fixed ? cut_count(piece) : 1;
-          if (!fixed && end - first < tiles) {
-            piece.end_tile = piece.begin_tile + end, piece.begin_tile += first;
-            piece.slot = Partials::slot(part, first == 0);
-          }
-          const int skipped = fixed ? first : 0;
-          for (int rank = 0, begin = 0; rank < pieces && begin < end; ++rank) {
-            const bool taken = begin >= skipped;
-            if (pieces > 1) {
-              const int next = first_tile_of(rank + 1, pieces, tiles);
-              piece.end_tile = piece.begin_tile + next - begin;
-              piece.slot = (request * results.q.cache_heads + head) * results.cutting.most + rank;
-              begin = next;
-            }
-            if (taken) visit(piece);
-            piece.begin_tile = piece.end_tile;
-          }
+          visit(piece);
         }
         row = 0;
       }
@@ -188,6 +180,19 @@ struct Work {
   FMLA_DEVICE int cut_count(const Piece& whole) const {
     if (!results.cutting.most || rows_of(whole.sequence) > ItemResults::kMostCutRows) return 1;
     return pieces_of(results.cutting, tiles_of(whole.seen.end - whole.seen.begin));
+  }
+
+  // Narrows a whole item to its first fixed piece, from `rank` on, that begins among the tiles
+  // `owned`. Returns whether there is one, and leaves in `rank` the next to try, or 0 if none.
+  FMLA_DEVICE bool take_cut(Piece& piece, Span owned, int first_slot, int& rank) const {
+    const int pieces = cut_count(piece), tiles = piece.end_tile - piece.begin_tile;
+    int begin = first_tile_of(rank, pieces, tiles);
+    while (begin < owned.begin) begin = first_tile_of(++rank, pieces, tiles);
+    const int end = first_tile_of(rank + 1, pieces, tiles);
+    piece.end_tile = piece.begin_tile + end, piece.begin_tile += begin;
+    if (pieces > 1) piece.slot = first_slot + rank;
+    rank = end < owned.end ? rank + 1 : 0;
+    return begin < owned.end;
   }
 
   FMLA_DEVICE void record_cuts(int request) const {

@@ -61,7 +61,7 @@ class LatentLoop {
 
     if (segment.length < 0) rows_.softmax.sum = kNan;
     const float unit = rows_.settle() * k_scale * power_of_two(unit_);
-    if (slot != Partials::kWhole) {
+    if (slot > Partials::kWhole) {
       store_piece(slot * kRows + Block::row(), unit);
     } else if (row.live) {
       store_whole(row, unit);
