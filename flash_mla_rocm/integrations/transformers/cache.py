@@ -23,7 +23,7 @@ class PagedLayer(CacheLayerMixin):
 
     transformers counts *columns*, which include padding. The pages hold only real tokens, and
     `real`, a boolean `[b, columns]` on the host, says which columns those are. It is NumPy's,
-    since torch would wake its threads for every operation on it, which can cost milliseconds.
+    which compares and counts it several times faster than torch, and wakes no threads.
     """
 
     is_sliding = False
