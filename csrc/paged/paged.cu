@@ -5,11 +5,8 @@ namespace fmla {
 namespace paged {
 namespace {
 
-// Costs count quarters of the time in which an SM gets a tile while all are reading. Those of the
-// products err on the high side: the remaining SMs can keep the memory busy, but not help to
-// multiply.
-constexpr int kReadCost = 4, kGroupProductsCost = 7, kWarpProductsCost = 12;
-constexpr int kItemCost = 10;
+// Costs count quarters of the time in which an SM gets a tile while all are reading.
+constexpr int kReadCost = 4, kItemCost = 20;
 constexpr int kLeastShare = 3 * kReadCost;
 
 // Where a token's heads lie side by side, a tile takes several, so that memory is read in longer
@@ -35,9 +32,8 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split, int products_cost) {
 
 }  // namespace
 
-Work work_of(const PagedAttentionParams& p, bool group_products) {
-  const int cost = group_products ? kGroupProductsCost : kWarpProductsCost;
-  return {p, tiling_of(p, p.scratch, cost), p.processors};
+Work work_of(const PagedAttentionParams& p, int products_cost) {
+  return {p, tiling_of(p, p.scratch, products_cost), p.processors};
 }
 
 }  // namespace paged

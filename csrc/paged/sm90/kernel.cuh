@@ -84,12 +84,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-// The line of a call. `group_products` is that of its Shape.
-Work work_of(const PagedAttentionParams& p, bool group_products);
+// The line of a call. A tile costs 4 to read, and `products_cost` to multiply with many rows.
+Work work_of(const PagedAttentionParams& p, int products_cost);
 
 template <class Shape>
 void launch_shape(const PagedAttentionParams& p, Stream stream) {
-  Arguments args{work_of(p, Shape::kGroupProducts), Scoring(p)};
+  // The softmax takes its time by the token, and narrow tokens have tiles of twice as many.
+  constexpr int kCost =
+      Shape::kGroupProducts ? (Shape::kRows > 64 ? 9 : 6) : 12 * Shape::kRows / 64;
+  Arguments args{work_of(p, kCost), Scoring(p)};
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
