@@ -28,6 +28,7 @@ class AnyCall(Call):
     function: Callable  # takes the arguments by name, and returns what `compare` takes
     arguments: dict
     compare: Callable
+    may_be_invariant: bool = False  # whether it takes `enable_batch_invariant`
 
     @property
     def q(self):
@@ -71,11 +72,12 @@ def dense_call(device, lengths, kind=("bf16", "bf16"), *, two_parts=False, **sha
         )
     elif case.format in BYTES:
         arguments |= {"descale_q": case.q_scale, "descale_k": case.k_scale}
-        functions = mla.flash_mla_with_kvcache_fp8, mla.flash_mla_with_kvcache_fp8_with_cat
+        functions = mla.flash_mla_with_kvcache, mla.flash_mla_with_kvcache_fp8_with_cat
     if two_parts:
         q = arguments.pop("q")
         arguments |= {"q_nope": q[..., : case.d_v].clone(), "q_pe": q[..., case.d_v :].clone()}
-    return AnyCall(functions[two_parts], arguments, case.check)
+    function = functions[two_parts]
+    return AnyCall(function, arguments, case.check, function is mla.flash_mla_with_kvcache)
 
 
 def aiter_call(device, lengths, kind=("bf16", "bf16"), *, s_q=1, **shape):
@@ -106,7 +108,7 @@ def sparse_call(device, lengths, format="bf16", **options):
     """`lengths` are those of the lists, and `extra` holds the arguments of `with_extra`."""
     case = _sparse_case(Decode, device, lengths, format, **options)
     arguments = case.arguments() | {"out": case.nan_out()}
-    return AnyCall(mla.flash_mla_with_kvcache, arguments, case.check)
+    return AnyCall(mla.flash_mla_with_kvcache, arguments, case.check, True)
 
 
 def prefill_call(device, lengths, format="bf16", **options):
@@ -140,7 +142,7 @@ def batch_call(device, lengths, *, layout="NHD", **options):
         attention.plan(**{name: x for name, x in arguments.items() if name not in given})
         return from_base_2(*attention.run(**{name: arguments[name] for name in given}))
 
-    return AnyCall(function, planned | given, case.check)
+    return AnyCall(function, planned | given, case.check, True)
 
 
 def _without_lse(out):
@@ -158,7 +160,7 @@ def hygon_call(device, lengths, **options):
         mla.paged_attention(**arguments)
         return _without_lse(arguments["out"].flatten(0, 1))
 
-    return AnyCall(function, case.hygon_arguments(), partial(_check_out, case))
+    return AnyCall(function, case.hygon_arguments(), partial(_check_out, case), True)
 
 
 def asm_call(device, lengths, **options):
@@ -167,7 +169,7 @@ def asm_call(device, lengths, **options):
     def function(**arguments):
         return _without_lse(mla.pa_fwd_asm(**arguments))
 
-    return AnyCall(function, case.asm_arguments(), partial(_check_out, case))
+    return AnyCall(function, case.asm_arguments(), partial(_check_out, case), True)
 
 
 def varlen_call(device, lengths, **options):

@@ -165,8 +165,8 @@ def device(request):
 def examples(request):
     """`@examples(backend)` runs a function of `draw` at once, on many draws.
 
-    They are the same on every run, unless `--hypothesis-seed` is given. `share` scales their
-    number. Only the reference is quick enough to shrink a failure.
+    The seed is fixed, unless `--hypothesis-seed` is given. `share` scales the number of draws.
+    Only the reference is quick enough to shrink a failure.
     """
 
     import hypothesis.strategies

@@ -14,7 +14,7 @@ from itertools import product
 
 import torch
 
-from flash_mla_rocm import flash_mla_with_kvcache, use_backend
+from flash_mla_rocm import use_backend
 
 from . import any_call
 from .garbage import with_garbage
@@ -30,7 +30,6 @@ PAGED_WIDTHS += [] if torch.version.hip else [(192, 192)]
 _UNSPLIT = {  # by an argument that tells the call from the others
     "tile_scheduler_metadata": {"tile_scheduler_metadata": torch.zeros(1, 8, dtype=torch.int32)},
     "kv_last_page_lens": {"num_kv_splits": 1},
-    "kv_len_arr": {"enable_batch_invariant": True},
     "cu_seqlens_kv": {"deterministic": True},
 }
 
@@ -95,7 +94,7 @@ def launch(recipe, device):
     seeds = enumerate(lists.items(), start=call.q.numel())
     garbage = {name: with_garbage(tensor, seed, 0.3) for seed, (name, tensor) in seeds}
     run(garbage)
-    if call.function is flash_mla_with_kvcache:
+    if call.may_be_invariant:
         call.check(run({"enable_batch_invariant": True}))
         run(garbage | {"enable_batch_invariant": True})
 

@@ -19,11 +19,15 @@ def one(*choices):
 
 
 _LENGTH = one(70, 0, 1, 15, 16, 17, 63, 64, 65, 127, 128, 129, 257) | st.integers(0, 330)
-_LENGTHS = st.lists(_LENGTH, min_size=1, max_size=5)
 _PAGE_SIZE = one(64, 1, 2, 16, 48, 61, 256)
 _GROUP = one(16, 1, 4, 6, 12, 20, 24, 32, 48, 64, 96, 128)
 _HALF_KINDS = [(name, name) for name in HALVES]
 _MOST_ROWS = 260
+
+
+def _lengths(native):
+    """Only native kernels are quick enough for requests that batch invariance would split."""
+    return st.lists(_LENGTH | one(700, 1100) if native else _LENGTH, min_size=1, max_size=5)
 
 
 def _query_counts(draw, lengths, most):
@@ -41,7 +45,7 @@ def _latent_shapes(draw, native, kinds):
     h_kv = 1 if packing else draw(one(1, 2, 3))
     h_q = h_kv * min(draw(_GROUP), 128 // h_kv)
     return {
-        "lengths": draw(_LENGTHS),
+        "lengths": draw(_lengths(native)),
         "kind": kind,
         "h_q": h_q,
         "h_kv": h_kv,
@@ -85,7 +89,7 @@ def _selections(draw, native):
     format = draw(one("fp16", *NATIVE_FORMATS) if native else one(*HALVES, *PACKED))
     packing = PACKED.get(format)
     return {
-        "lengths": draw(_LENGTHS),
+        "lengths": draw(_lengths(native)),
         "format": format,
         "h_q": draw(_GROUP),
         "d": packing.d if packing else draw(one(576, 512)),
@@ -114,7 +118,7 @@ def prefill(native):
 def paged(draw, native):
     name = draw(one("batch", "hygon", "asm", "varlen"))
     formats = [] if name == "varlen" else ["e4m3fn", "int8"] if native else BYTES
-    format, lengths, h_kv = draw(one(None, *formats)), draw(_LENGTHS), draw(one(2, 1, 3, 4))
+    format, lengths, h_kv = draw(one(None, *formats)), draw(_lengths(native)), draw(one(2, 1, 3, 4))
     # Other layouts than rows of tokens come in runs of up to 16 channels or tokens.
     rows = name in ("batch", "varlen")
     widths = [(128, 128)]
@@ -145,3 +149,10 @@ def paged(draw, native):
 
 
 each_family = pytest.mark.parametrize("family", [dense, quantized, aiter, sparse, prefill, paged])
+
+
+def draw_call(draw, family, backend):
+    call = draw(family(backend.name == "native"))(backend.device)
+    if call.may_be_invariant and draw(one(False, False, True), "batch invariant"):
+        return call.given(enable_batch_invariant=True)
+    return call

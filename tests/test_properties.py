@@ -8,7 +8,7 @@ from flash_mla_rocm import get_mla_metadata
 from .any_call import CACHES, QUERIES, RESULTS
 from .garbage import with_garbage
 from .layouts import interleaved, moved, padded, swapped
-from .strategies import each_family, one
+from .strategies import draw_call, each_family, one
 
 LAYOUTS = {
     "plain": None,
@@ -60,5 +60,5 @@ def plan_for(call, draw):
 def test_a_drawn_call(sweep_backend, examples, family):
     @examples(sweep_backend)
     def run(draw):
-        call = draw(family(sweep_backend.name == "native"))(sweep_backend.device)
+        call = draw_call(draw, family, sweep_backend)
         call.check(call.decode(**laid_out(call, draw) | plan_for(call, draw)))

@@ -11,7 +11,7 @@ import flash_mla_rocm as mla
 from .any_call import QUERY_OFFSETS, each_maker
 from .garbage import with_garbage
 from .layouts import guarded, padded
-from .strategies import each_family, one
+from .strategies import draw_call, each_family, one
 
 SEEDS = st.integers(0, 9999)
 
@@ -54,7 +54,7 @@ def assert_stays_in_bounds(call, draw, may_refuse):
 def test_a_drawn_call(sweep_backend, examples, family):
     @examples(sweep_backend, share=0.5)
     def run(draw):
-        call = draw(family(sweep_backend.name == "native"))(sweep_backend.device)
+        call = draw_call(draw, family, sweep_backend)
         on_the_host = sweep_backend.name == "reference" or "kv_len_arr" in call.arguments
         assert_stays_in_bounds(call, draw, may_refuse=on_the_host)
 

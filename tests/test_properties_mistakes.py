@@ -7,7 +7,7 @@ import torch
 
 from .any_call import CACHES, QUERIES
 from .mistakes import elsewhere, with_gradient
-from .strategies import each_family, one
+from .strategies import draw_call, each_family, one
 
 # None of these may turn a call into another valid one, whose result the oracle would not know.
 ANY_VALUE = {
@@ -31,7 +31,7 @@ TENSORS = {
 MISMATCHES = {
     "device": elsewhere,
     "longer": lambda x: x[:1].expand(len(x) + 7, *x.shape[1:]),
-    "wider": lambda x: x[..., :1].expand(*x.shape[:-1], x.shape[-1] + 7),
+    "wider": lambda x: x.new_zeros(()).expand(*x.shape[:-1], x.shape[-1] + 7),
 }
 # Arguments whose size on an axis is free, so that another size is another call.
 ANY_LENGTH = CACHES | {"kv_indices"}
@@ -73,7 +73,7 @@ def assert_right_or_refused(call, name, mistake, spoil):
 def test_a_drawn_call(sweep_backend, examples, family):
     @examples(sweep_backend, share=0.5)
     def run(draw):
-        call = draw(family(sweep_backend.name == "native"))(sweep_backend.device)
+        call = draw_call(draw, family, sweep_backend)
         call.check()  # so that the short cut for repeated calls is on trial too
         name = draw(one(*call.arguments), "argument")
         for mistake, spoil in mistakes_in(name, call).items():
