@@ -16,7 +16,7 @@ import flash_mla_rocm
 from flash_mla_rocm.backends import native
 from flash_mla_rocm.device import hardware
 
-from . import cases, ceilings, drawn, overheads, peers, report, results, scaling, timing
+from . import cases, ceilings, drawn, overheads, peers, report, results, scaling, timelines, timing
 from .measure import measure
 
 
@@ -85,6 +85,12 @@ def _parser() -> argparse.ArgumentParser:
     add.add_argument("--json", type=Path, metavar="FILE", help="save them, after every case")
     add.add_argument("--plot", type=Path, metavar="FILE", help="draw them (.png, .svg or .pdf)")
     add.add_argument("--load", type=Path, metavar="FILE", help="show saved ones; needs no GPU")
+    add.add_argument(
+        "--timeline",
+        type=Path,
+        metavar="DIR",
+        help="instead of timing the cases, save a Chrome trace of each one's work items (Hopper)",
+    )
     return parser
 
 
@@ -130,6 +136,12 @@ def _check(options: argparse.Namespace) -> None:
     for name, value in vars(options).items():
         if options.load and value and name not in ("load", "plot"):
             raise ValueError(f"--load measures nothing, so it takes no --{name}")
+    if options.timeline:
+        if not (options.timeline.is_dir() and os.access(options.timeline, os.W_OK)):
+            raise ValueError(f"--timeline must name a writable folder, got {options.timeline}")
+        for name in ("json", "plot", "peers", "plain", "overheads", "scaling"):
+            if getattr(options, name):
+                raise ValueError(f"--timeline races nothing, so it takes no --{name}")
     if options.peers:
         peers.check_folder(options.peers)
 
@@ -191,6 +203,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         source = results.load(options.load) if options.load else _gpu()
         if options.plot and isinstance(source, results.Run) and not source.cases:
             raise ValueError(f"{options.load} has no cases to plot")
+        if options.timeline and isinstance(source, torch.device):
+            with flash_mla_rocm.use_backend(options.backend or "native"):
+                for _, case in chosen:
+                    print(timelines.save(case, source, options.timeline), flush=True)
+            return 0
     except (OSError, ValueError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
 

@@ -47,6 +47,8 @@ void read(py::handle source, Ragged& r) {
 
 void read(py::handle source, Stream& s) { read_fields(source, s.device, s.handle); }
 
+void read(py::handle source, Timeline& t) { read_fields(source, t.marks, t.capacity); }
+
 void read(py::handle source, Cutting& c) {
   read_fields(source, c.shortest, c.longest, c.wanted, c.most);
 }
@@ -75,7 +77,7 @@ void read(py::handle source, ScheduleParams& p) {
 
 void read(py::handle source, MlaDecodeParams& p) {
   read_fields(source, p.q, p.options, p.format, p.cache, p.table, p.lengths, p.ragged, p.causal,
-              p.sharing, p.scratch);
+              p.timeline, p.sharing, p.scratch);
 }
 
 void read(py::handle source, Selection& s) {
@@ -83,7 +85,7 @@ void read(py::handle source, Selection& s) {
 }
 
 void read(py::handle source, SparseParams& p) {
-  read_fields(source, p.q, p.options, p.format, p.main, p.extra, p.sharing, p.scratch);
+  read_fields(source, p.q, p.options, p.format, p.main, p.extra, p.timeline, p.sharing, p.scratch);
 }
 
 void read(py::handle source, Scales& s) {
@@ -103,7 +105,7 @@ void read(py::handle source, Positions& p) { read_fields(source, p.left, p.right
 
 void read(py::handle source, PagedAttentionParams& p) {
   read_fields(source, p.q, p.options, p.positions, p.format, p.keys, p.values, p.table, p.ragged,
-              p.requests, p.base_2, p.cutting, p.processors, p.scratch);
+              p.requests, p.base_2, p.cutting, p.processors, p.timeline, p.scratch);
 }
 
 template <class... Fields>

@@ -85,6 +85,20 @@ struct BlockTable {
   int64_t row_stride, column_stride;
 };
 
+// A moment in the life of a block. Mark n of block b is at n * blocks + b. Mark 0 is its beginning,
+// with its SM and the number of blocks. Each later one is the end of a work item, with the first
+// query token of its request and its number of tiles.
+struct TimeMark {
+  uint64_t nanoseconds;
+  int values[2];
+};
+
+// Only Hopper's kernels record one. Marks beyond the capacity are dropped.
+struct Timeline {
+  TimeMark* marks;  // null for none
+  int64_t capacity;
+};
+
 struct ScheduleParams {
   const int32_t* lengths;
   int requests, parts, request_cost;
@@ -108,6 +122,7 @@ struct MlaDecodeParams {
   const int32_t* lengths;  // if ragged, of each request's last page
   Ragged ragged;
   bool causal;
+  Timeline timeline;
   Sharing sharing;
   std::byte* scratch;  // scratch_bytes() of it, or null if no request is split
 };
@@ -126,7 +141,8 @@ struct SparseParams {
   ScoreOptions options;
   Format format;
   Selection main, extra;  // without an extra cache, its topk is 0
-  Sharing sharing;        // every query token is a request
+  Timeline timeline;
+  Sharing sharing;  // every query token is a request
   std::byte* scratch;
 };
 
@@ -169,9 +185,10 @@ struct PagedAttentionParams {
   PageTable table;
   Ragged ragged;  // without page_starts
   int requests;
-  bool base_2;         // of q.lse, which is then -inf for a row with no keys
-  Cutting cutting;     // of the keys that a request sees, if it has few rows; needs scratch
-  int processors;      // SMs or CUs
+  bool base_2;      // of q.lse, which is then -inf for a row with no keys
+  Cutting cutting;  // of the keys that a request sees, if it has few rows; needs scratch
+  int processors;   // SMs or CUs
+  Timeline timeline;
   std::byte* scratch;  // paged_scratch_bytes() of it, or null if no request may be split
 };
 

@@ -33,6 +33,7 @@ from .schedule import (
     get_mla_metadata,
     get_mla_metadata_dense_fp8,
 )
+from .timeline import read_timeline, record_timeline, save_timeline
 from .variant import Variant
 from .writers import concat_and_cache_mla, dequantize_k_cache, quantize_k_cache, topk_to_slots
 
@@ -70,9 +71,12 @@ __all__ = [
     "pa_fwd_naive",
     "paged_attention",
     "quantize_k_cache",
+    "read_timeline",
+    "record_timeline",
     "reshape_and_cache",
     "reshape_and_cache_flash",
     "reshape_and_cache_with_pertoken_quant",
+    "save_timeline",
     "topk_to_slots",
     "use_backend",
 ]

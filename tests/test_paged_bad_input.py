@@ -184,7 +184,7 @@ def test_the_packed_varlen_calls():
     logits_soft_cap=NUMBER | becomes(-1.0),
     q_data_type=becomes(torch.float32, TypeError) | becomes("ones", TypeError),
     kv_data_type=becomes(torch.float16, TypeError) | becomes(torch.uint8, TypeError),
-    use_profiler=becomes(True),
+    use_profiler=FLAG,
     window_left=WINDOW,
     alibi_slopes=PER_HEAD,
     variant=becomes("tree", TypeError),

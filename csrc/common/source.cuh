@@ -36,6 +36,9 @@ struct LoopArguments {
   DividedSharing sharing;
   L2Policy policy = L2Policy::kNormal;  // of the cache
   Format format;
+#ifndef __HIP__
+  Timeline timeline;
+#endif
   Listing listing;
 
   // `queries` is how many of them one request has.
@@ -45,6 +48,9 @@ struct LoopArguments {
         results{p.q, p.options, RowGrid(queries * p.q.group, p.q.group, p.q.cache_heads)},
         sharing{p.sharing, Divisor(p.sharing.parts)},
         format(p.format) {
+#ifndef __HIP__
+    timeline = p.timeline;
+#endif
     if (p.scratch && sharing.cutting.most) {
       listing = Listing::within(p.scratch, sharing, results);
     } else {

@@ -13,9 +13,9 @@ from typing import Any, Protocol, cast
 
 from torch import Tensor
 
-from .. import invariance
+from .. import invariance, timeline
 from ..formats import Cache, Pages
-from ..params import HelperParams, MlaDecodeParams, Params
+from ..params import HelperParams, MlaDecodeParams, Params, ScheduleParams
 from .validate import check_device_data
 
 NAMES = ("native", "triton", "reference")
@@ -95,7 +95,11 @@ def choose(params: Params) -> str:
 
 def overridden() -> bool:
     """Whether anything asks for more than the automatic choice of backend."""
-    return _forced.get() not in (None, "native") or not _ENVIRONMENT.keys().isdisjoint(_SETTINGS)
+    return (
+        _forced.get() not in (None, "native")
+        or timeline.recording.get() is not None
+        or not _ENVIRONMENT.keys().isdisjoint(_SETTINGS)
+    )
 
 
 def prepare(params: MlaDecodeParams) -> Repeat | None:
@@ -112,12 +116,18 @@ def run(params: Params) -> None:
         check_device_data(params)
     if os.environ.get("FLASH_MLA_ROCM_LOG") == "1":
         _log(name, params)
-    backend = load(name)
     if name == "reference" or getattr(params, "cutting", None) is None:
-        backend.run(params)
+        _launch(name, params)
     else:
         for some in invariance.launches(cast(invariance.CutParams, params)):
-            backend.run(some)
+            _launch(name, some)
+
+
+def _launch(name: str, params: Params) -> None:
+    buffer = timeline.recording.get()
+    if buffer is not None and not isinstance(params, HelperParams | ScheduleParams):
+        timeline.begin(buffer, name, params.device_tensor.device)
+    load(name).run(params)
 
 
 def _shapes(field: str, value: Any) -> Iterator[str]:

@@ -1,11 +1,12 @@
 """FlashInfer's BatchAttention: any mix of prefill and decode, planned once for all layers."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import checks, limits
+from .. import checks, limits, timeline
 from ..backends import validate
 from ..caches import Declared
 from ..formats import PLAIN_BYTE, PLAIN_HALF, Pages
@@ -51,6 +52,7 @@ class _Plan(NamedTuple):
     kv_dtype: torch.dtype
     out_dtype: torch.dtype
     split: bool
+    profiled: bool
 
 
 class BatchAttention(traced.Findable):
@@ -106,14 +108,12 @@ class BatchAttention(traced.Findable):
             logits_soft_cap: if positive, a logit `s` becomes `cap * tanh(s / cap)`.
             q_data_type, o_data_type: bfloat16 or float16; by default the output's is the query's.
             kv_data_type: the query's, an FP8 dtype or int8.
-            use_profiler: must be False.
+            use_profiler: makes `run` record a timeline in its `profiler_buffer`.
             window_left: a query sees this many keys before its own; -1 is all.
             alibi_slopes: `[h_q]`. A logit loses the slope times the key's distance from the query.
             variant: the caller's own score and mask functions.
             enable_batch_invariant: makes a request's bits independent of the rest of the batch.
         """
-        if checks.flag("use_profiler", use_profiler):
-            raise ValueError("use_profiler must be False: the kernels have no profiler")
         sizes = _sizes(num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo, page_size)
         q_dtype = _dtype("q_data_type", q_data_type, checks.HALF_DTYPES)
         plan = _Plan(
@@ -132,6 +132,7 @@ class BatchAttention(traced.Findable):
             _dtype("kv_data_type", kv_data_type, (q_dtype, *PLAIN_BYTE)),
             _dtype("o_data_type", o_data_type or q_dtype, checks.HALF_DTYPES),
             split=not checks.flag("enable_batch_invariant", enable_batch_invariant),
+            profiled=checks.flag("use_profiler", use_profiler),
         )
         for captured in self._captured.values():
             if captured.batch.can_become(plan.batch):
@@ -160,7 +161,8 @@ class BatchAttention(traced.Findable):
             kv_cache: `(keys, values)`, or one tensor with the two on axis 1.
             k_scale, v_scale: one number or `[h_kv]`; they multiply the numbers in the cache.
             logits_soft_cap: if positive, replaces the planned cap.
-            profiler_buffer, kv_cache_sf: must be None.
+            profiler_buffer: with `use_profiler`, a buffer as `record_timeline` takes.
+            kv_cache_sf: must be None.
             sinks: `[h_q]` logits that join the softmax with a value of 0, and stay out of `lse`.
 
         Returns:
@@ -170,9 +172,13 @@ class BatchAttention(traced.Findable):
         plan, device = self._plan, self._device
         if plan is None:
             raise RuntimeError("BatchAttention.run needs a batch: call plan first")
-        checks.absent("must be None: the kernels have no profiler", profiler_buffer=profiler_buffer)
+        if plan.profiled:
+            timeline.checked("profiler_buffer", profiler_buffer, device)
+        else:
+            checks.absent("needs a plan with use_profiler=True", profiler_buffer=profiler_buffer)
         checks.absent("must be None: NVFP4 caches are not supported", kv_cache_sf=kv_cache_sf)
         if traced.is_compiling():
+            checks.absent("must be None under torch.compile", profiler_buffer=profiler_buffer)
             options = out, lse, k_scale, v_scale, logits_soft_cap, sinks
             return traced.run(self, plan.out_dtype, q, kv_cache, options)
         batch, sizes = plan.batch, plan.batch.sizes
@@ -202,7 +208,11 @@ class BatchAttention(traced.Findable):
         table = PageTable(batch.ids, page_starts, lengths)
         planned = slice(batch.tokens)
         query = query._replace(q=q[planned])
-        call.attend(query, kv, table, scoring, out[planned], lse[planned], plan.split, base_2=True)
+        results = out[planned], lse[planned]
+        with (
+            nullcontext() if profiler_buffer is None else timeline.record_timeline(profiler_buffer)
+        ):
+            call.attend(query, kv, table, scoring, *results, plan.split, base_2=True)
         return out, lse
 
     def _cache(self, kv_cache: object, query: call.Queries, plan: _Plan) -> tuple[Pages, Pages]:

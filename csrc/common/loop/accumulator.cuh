@@ -26,6 +26,7 @@ class Accumulator {
         release();
       }
       finish(output);
+      memory_.recorder.when_on(args_.timeline, [&] { record(); });
     }
   }
 
@@ -89,6 +90,13 @@ class Accumulator {
     } else {
       store_piece<float, float>(output, destination);
     }
+  }
+
+  FMLA_DEVICE void record() {
+    auto& recorder = memory_.recorder;
+    const int index = args_.request_at(memory_.share.begin.request + recorder.items);
+    recorder.end_item(args_.timeline, results_.q, args_.source.request(index),
+                      lower_.count - recorder.tiles);
   }
 
   FMLA_DEVICE int first_channel() const { return half_ * (kValueWidth / 2); }

@@ -3,6 +3,7 @@
 
 #include "common/loop/ring.cuh"
 #include "common/loop/storage.cuh"
+#include "common/sm90/recorder.cuh"
 
 namespace fmla {
 
@@ -19,6 +20,7 @@ struct BlockMemory : Loop::Stages {
   Share share;
   Place place;
   Segment segments[kGroupWarps];  // the one that each loader warp is in
+  Recorder<kBlockThreads - 1> recorder;
 
   FMLA_DEVICE auto& upper_queries(int stage, int buffer) {
     if constexpr (Loop::kQueriesInRing) {

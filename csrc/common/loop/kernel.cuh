@@ -61,7 +61,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   warm_arguments(args);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (group == 0) find_work(args, memory);
+  if (group == 0) {
+    find_work(args, memory);
+  } else {
+    memory.recorder.when_on(args.timeline, [&] { memory.recorder.begin(args.timeline); });
+  }
   __syncthreads();
 
   constexpr int kLaunched = 65536 / kBlockThreads;

@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "common/sm90/recorder.cuh"
 #include "paged/scores.cuh"
 #include "paged/sm90/layouts.cuh"
 
@@ -48,6 +49,7 @@ struct Arguments {
   Scoring scoring;
   Source keys, values;
   bool boxes;  // whether the copy engine can take a tile in which every token is present
+  Timeline timeline;
   CUtensorMap key_map, value_map;
 };
 
@@ -140,6 +142,7 @@ struct Memory {
   PieceQueue queue;
   PartStart start;
   int64_t warp_sums[kGroupWarps];
+  Recorder<kGroupThreads> recorder;  // the first attender has rows in every piece
 };
 
 // The units of a tile go to the heads of its item in turn, and then on along the tokens.

@@ -31,7 +31,12 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
     const auto load = [&] { queries.load(args, piece.item, Seat(args.work, piece.item, warp)); };
     if (!Shape::kCrowded && more) load();
     if (!first) {
-      sums.finish(args, memory.exchange, queue.pieces[last.entry()], warp);
+      const Piece& done = queue.pieces[last.entry()];
+      sums.finish(args, memory.exchange, done, warp);
+      memory.recorder.when_on(args.timeline, [&] {
+        memory.recorder.end_item(args.timeline, args.work.results.q, done.item.request,
+                                 done.end_tile - done.begin_tile);
+      });
       queue.release(last);
     }
     if (!more) return;
@@ -67,7 +72,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   warm_arguments(args);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (warp < kGroupWarps) args.work.find(blockIdx.x, memory.start, memory.warp_sums);
+  if (warp < kGroupWarps) {
+    args.work.find(blockIdx.x, memory.start, memory.warp_sums);
+  } else {
+    memory.recorder.when_on(args.timeline, [&] { memory.recorder.begin(args.timeline); });
+  }
   __syncthreads();
 
   constexpr int kLaunched = 65536 / kThreads / 8 * 8;
@@ -96,6 +105,7 @@ void launch_shape(const PagedAttentionParams& p, Stream stream) {
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
+  args.timeline = p.timeline;
   const ItemResults& results = args.work.results;
   launch<paged_kernel<Shape>>(
       {.grid = dim3(results.parts), .threads = kThreads, .shared_bytes = sizeof(Memory<Shape>)},

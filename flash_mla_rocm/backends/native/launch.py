@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import timeline
 from ...device import hardware
 from ...formats import Cache, Packed
 from ...params import (
@@ -165,6 +166,7 @@ class Launch:
             lengths.data_ptr(),
             starts,
             causal,
+            timeline.struct(),
             *self._sharing(params, lengths.shape[0], s_q * h_q // h_kv, h_kv),
         )
         return target, struct
@@ -179,6 +181,7 @@ class Launch:
             FORMATS[selections[0].cache.format.name],
             _selection(selections[0]),
             _selection(selections[1]) if len(selections) > 1 else None,
+            timeline.struct(),
             *self._sharing(params, b * s_q, h_q, 1),
         )
         self._extension.sparse(struct, self.stream)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ... import timeline
 from ...checks import INT32_MAX
 from ...device import CDNA, hardware
 from ...formats import Pages
@@ -142,6 +143,7 @@ def run(extension: Any, params: PagedAttentionParams) -> None:
         base_2,
         cutting,
         hardware(out.device).processors,
+        timeline.struct(),
     )
     scratch = None
     if split or cutting:
