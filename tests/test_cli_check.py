@@ -13,6 +13,7 @@ from flash_mla_rocm.cli.check import ERROR_LIMIT, distance
 from flash_mla_rocm.cli.samples import samples
 
 NOT_CALLS = {"FlashMLASchedMeta", "KVFormat", "Variant", "install_as_flash_mla", "use_backend"}
+NOT_CALLS |= {"read_timeline", "record_timeline", "save_timeline"}
 ROW = re.compile(r"^(\w+).*?  (\d\.\de[-+]\d\d) +[\d,]+ us", re.MULTILINE)
 ONE = "flash_mla_with_kvcache_q_nope_pe"
 
