@@ -4,6 +4,7 @@
 // where the tile arrives in 1,900. Here the ring holds tokens as they are stored, and the scorer
 // and the value warps each widen what they need in registers, as the A operand of their products.
 // Block scales go on the float32 partial sums of Q K^T, so scores are exact.
+// P V waits for its turn, as in the wide loop, so that it never holds up the scorer's products.
 #pragma once
 
 #include "common/loop/widening_output.cuh"
@@ -16,7 +17,7 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
   using Storage = Storage_;
   using Layout::kChunks, Layout::kRows, Layout::kThreadRows, Layout::index, Layout::long_index;
   static constexpr int kUpperStages = 4, kQueryBuffers = 1;
-  static constexpr bool kDirect = true, kLowerFirst = false;
+  static constexpr bool kDirect = true, kTakesTurns = true, kLowerFirst = false;
   static constexpr int kLoaderRegisters = 40;
   static constexpr int kValueRegisters = std::is_same_v<Storage, V32> ? 136 : 144;
   static constexpr int kScoreRegisters = 512 - kLoaderRegisters - 2 * kValueRegisters;
