@@ -99,7 +99,8 @@ def _check_and_run(
     params = MlaDecodeParams(*inputs, cut, plan, split, out, lse, q_scale, k_scale)
     if call.tile_scheduler_metadata is INVARIANT:
         capacity = table.shape[1] * cache.data.shape[1]
-        params = params._replace(cutting=invariance.latent_cutting(rows, h_kv, cut.parts, capacity))
+        cutting = invariance.latent_cutting(rows, cache, cut.parts, capacity)
+        params = params._replace(cutting=cutting)
     backends.run(params)
     return out, lse, params
 

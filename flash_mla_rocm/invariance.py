@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .formats import Cache
 from .params import (
     BLOCK_ROWS,
     TILE_TOKENS,
@@ -23,7 +24,7 @@ from .params import (
 
 SCRATCH_BYTES = 496 * 2**20
 MOST_REQUESTS = 512  # of a launch: each is ranked against all the others
-_FILLING_BATCH = 32  # so many requests should give every processor a piece
+_MANY_PARTS = 64  # more than many batches have requests
 _ROW_OVERHEAD = 48  # float32 words that bound a partial row's padding, statistics and records
 
 CutParams = MlaDecodeParams | SparseDecodeParams | PagedAttentionParams
@@ -36,21 +37,27 @@ def _padded_rows(rows: int) -> int:
 
 def _cutting(shortest: int, longest: int, most: int, parts: int, tokens: int) -> Cutting:
     """For a request that `parts` processors could share, and that has at most `tokens`."""
-    # A power of two, as batches often are: their pieces then come out even.
-    wanted = 1 << max(parts // _FILLING_BATCH, 1).bit_length() - 1
+    # With two pieces each, the longer requests of a batch can be paired with the shorter.
+    wanted = 2 if parts >= _MANY_PARTS else 1
     cutting = Cutting(shortest, longest, wanted, max(min(most, parts), 1))
     return cutting._replace(most=cutting.pieces(-(-max(tokens, 1) // TILE_TOKENS)))
 
 
-def latent_cutting(rows: int, cache_heads: int, parts: int, tokens: int) -> Cutting:
-    """Beginning a piece and merging it cost more with more rows, so those have longer pieces."""
+def latent_cutting(rows: int, cache: Cache, parts: int, tokens: int) -> Cutting:
+    """Beginning a piece and merging it cost more with more rows, so those have longer pieces.
+
+    Only for the fewest rows over a 16-bit cache does the wait for memory hide those costs.
+    """
     rows = _padded_rows(max(rows, 1))
-    most = max(2048 // (rows * cache_heads), 8)
-    return _cutting(6 if rows == 16 else 8, min(3 * rows // 4, 32), most, parts, tokens)
+    most = max(2048 // (rows * cache.data.shape[2]), 8)
+    if rows > BLOCK_ROWS:
+        return _cutting(32, 64, most, parts, tokens)
+    hidden = rows == 16 and cache.data.element_size() == 2
+    return _cutting(16, 16 if hidden else 48, most, parts, tokens)
 
 
 def paged_cutting(cache_heads: int, processors: int, tokens: int) -> Cutting:
-    return _cutting(8, 16, 128, processors // cache_heads, tokens)
+    return _cutting(8, 32, 128, processors // cache_heads, tokens)
 
 
 def launches(params: CutParams) -> Iterator[CutParams]:

@@ -17,6 +17,7 @@ import torch
 from flash_mla_rocm import use_backend
 
 from . import any_call
+from .execution import short_pieces
 from .garbage import with_garbage
 from .quantized_cases import NATIVE_KINDS
 from .storage import HALVES, PACKED
@@ -95,8 +96,9 @@ def launch(recipe, device):
     garbage = {name: with_garbage(tensor, seed, 0.3) for seed, (name, tensor) in seeds}
     run(garbage)
     if call.may_be_invariant:
-        call.check(run({"enable_batch_invariant": True}))
-        run(garbage | {"enable_batch_invariant": True})
+        with short_pieces():
+            call.check(run({"enable_batch_invariant": True}))
+            run(garbage | {"enable_batch_invariant": True})
 
 
 def main(words):

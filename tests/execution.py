@@ -2,11 +2,12 @@
 
 import warnings
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 
-from flash_mla_rocm import get_mla_metadata
+from flash_mla_rocm import get_mla_metadata, invariance
 
 from .accuracy import assert_same_bits
 from .poison import poison_free_blocks
@@ -61,6 +62,12 @@ def synchronising_forbidden():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def short_pieces():
+    """A block in which batch-invariant calls cut even short requests."""
+    cutting, shortest = invariance._cutting, 2 if torch.cuda.is_available() else 1
+    return mock.patch.object(invariance, "_cutting", lambda _, __, *a: cutting(shortest, 2, *a))
 
 
 def assert_repeatable(case, calls):

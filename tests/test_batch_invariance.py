@@ -1,6 +1,7 @@
 """With `enable_batch_invariant`, a request has the same bits alone and anywhere in any batch."""
 
 import random
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -8,11 +9,12 @@ import pytest
 import torch
 
 from flash_mla_rocm import backends, flash_mla_with_kvcache, invariance, paged_attention
+from flash_mla_rocm.formats import Cache
 from flash_mla_rocm.params import TILE_TOKENS, sharing
 
 from .accuracy import assert_same_bits
 from .cases import each, make_case, one_row_plan, random_lengths
-from .execution import synchronising_forbidden
+from .execution import short_pieces, synchronising_forbidden
 from .paged_cases import make_paged, per_head
 from .quantized_cases import make_quantized
 from .sparse_cases import make_sparse
@@ -22,10 +24,9 @@ MIB = 2**20
 
 
 @pytest.fixture(autouse=True)
-def _short_pieces_without_a_gpu(monkeypatch):
-    if not torch.cuda.is_available():
-        cutting = invariance._cutting
-        monkeypatch.setattr(invariance, "_cutting", lambda _, __, *rest: cutting(1, 2, *rest))
+def _short_pieces_without_a_gpu():
+    with nullcontext() if torch.cuda.is_available() else short_pieces():
+        yield
 
 
 class Sizes:
@@ -166,10 +167,10 @@ def test_several_launches_give_the_bits_of_one(kernel_backend, kind, monkeypatch
 
 @each("rows", [1, 16, 20, 64, 128, 256, 4096])
 def test_the_width_of_the_table_moves_no_cut(rows):
-    parts = sharing(rows, 1, 132).parts
-    widest = invariance.latent_cutting(rows, 1, parts, 2**31 - 1)
+    parts, cache = sharing(rows, 1, 132).parts, Cache(torch.empty(0, 64, 1, 576).half(), None)
+    widest = invariance.latent_cutting(rows, cache, parts, 2**31 - 1)
     for tiles in range(1, 2500):
-        tight = invariance.latent_cutting(rows, 1, parts, tiles * TILE_TOKENS)
+        tight = invariance.latent_cutting(rows, cache, parts, tiles * TILE_TOKENS)
         assert 1 <= tight.pieces(tiles) == widest.pieces(tiles) <= min(tiles, parts)
     assert widest.pieces(2048) > 1
 

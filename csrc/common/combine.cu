@@ -102,9 +102,13 @@ struct LatentPieces {
 template <class Element>
 struct ListedPieces : LatentPieces<Element> {
   int slot;
+  Helper in_slot;
 
   FMLA_DEVICE int rank() const { return this->place.part - this->record.first_part; }
-  FMLA_DEVICE Helper helper() const { return {rank(), this->record.splits}; }
+
+  FMLA_DEVICE Helper helper() const {
+    return {in_slot.index * this->record.splits + rank(), in_slot.count * this->record.splits};
+  }
 
   FMLA_DEVICE int first_row(int piece) const {
     return (slot + (piece - rank()) * this->r.grid.blocks_per_part.value) * this->rows();
@@ -257,14 +261,20 @@ __global__ void __launch_bounds__(kThreads, 2) listed_combine_kernel(const Liste
   wait_for_previous_kernel();
   using Stored = typename ListedPieces<Element>::Stored;
   const Divisor& blocks = args.results.grid.blocks_per_part;
-  const int slots = *args.listing.count * blocks.value;
-  for (int slot = blockIdx.x; slot < slots; slot += gridDim.x) {
+  const int halved = args.results.grid.rows_per_block > 2 * kRowsPerBlock;  // two turns to a slot
+  const int turns = *args.listing.count * blocks.value << halved;
+  for (int turn = blockIdx.x; turn < turns; turn += gridDim.x) {
+    const int slot = turn >> halved;
     const ListedPieces<Element> from{
-        {args.results, args.listing.records[blocks.quotient(slot)], slot}, slot};
+        {args.results, args.listing.records[blocks.quotient(slot)], slot},
+        slot,
+        {turn & halved, 1 << halved}};
     if (from.record.splits > 4) {
       merge<Element, Stored::kInFlight, 1>(from);
-    } else if (from.record.splits > 1) {
+    } else if (from.record.splits > 2) {
       merge<Element, 4, Stored::kInFlightOfTwo / 2>(from);
+    } else if (from.record.splits == 2) {
+      merge<Element, 2, Stored::kInFlightOfTwo>(from);
     }
   }
 }

@@ -16,6 +16,39 @@ FMLA_DEVICE int first_tile_of(uint32_t piece, uint32_t pieces, uint32_t tiles) {
   return tiles / pieces * piece + tiles % pieces * piece / pieces;
 }
 
+struct CutRequest {
+  int tiles, pieces;
+};
+
+// The number of a request's first piece, and how many the launch has.
+struct Ranking {
+  int first, count;
+};
+
+// A whole warp calls it. `cut(request)` gives a CutRequest.
+template <class Measure>
+FMLA_DEVICE Ranking rank_pieces(int request, CutRequest own, int requests, Measure cut) {
+  int64_t sums = 0;  // all pieces in the upper half, and those ahead of this request's in the lower
+#pragma unroll 4
+  for (int index = lane_id(); index < requests; index += kWarpSize) {
+    const CutRequest other = cut(index);
+    const int64_t pieces = other.pieces;
+    const int64_t longer = int64_t{other.tiles} * own.pieces - own.tiles * pieces;
+    sums += (pieces << 32) + (longer + (index < request) > 0 ? pieces : 0);
+  }
+  sums = sum_over_warp(sums);
+  return {static_cast<int>(sums), static_cast<int>(sums >> 32)};
+}
+
+// A listing kernel has a warp for each request, so that no two need to meet.
+constexpr int kListingWarps = 4;
+
+FMLA_DEVICE int request_to_list() { return blockIdx.x * kListingWarps + warp_id(); }
+
+inline LaunchShape listing_shape(int requests) {
+  return {.grid = dim3((requests - 1) / kListingWarps + 1), .threads = kListingWarps * kWarpSize};
+}
+
 struct alignas(16) ListedPiece {
   int request, first_tile, end_tile;
   int slot;  // of its part's first block, or Partials::kWhole

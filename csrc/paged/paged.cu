@@ -30,7 +30,24 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split, int products_cost) {
           .least_share = std::max(kLeastShare, products_cost)};
 }
 
+struct ListingArguments {
+  Work work;
+  Deal deal;
+};
+
+__global__ void __launch_bounds__(kListingWarps* kWarpSize)
+    listing_kernel(const ListingArguments args) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const int request = request_to_list();
+  if (request < args.work.batch.requests) args.deal.list(args.work, request);
+}
+
 }  // namespace
+
+void launch_listing(const Work& work, const Deal& deal, Stream stream) {
+  launch<listing_kernel>(listing_shape(work.batch.requests), ListingArguments{work, deal}, stream);
+}
 
 Work work_of(const PagedAttentionParams& p, int products_cost) {
   return {p, tiling_of(p, p.scratch, products_cost), p.processors};
@@ -39,7 +56,8 @@ Work work_of(const PagedAttentionParams& p, int products_cost) {
 }  // namespace paged
 
 size_t paged_scratch_bytes(const PagedAttentionParams& p) {
-  return Work(p, paged::tiling_of(p, true, paged::kReadCost), p.processors).results.scratch_bytes();
+  const Work work(p, paged::tiling_of(p, true, paged::kReadCost), p.processors);
+  return work.results.scratch_bytes() + paged::Deal::bytes(p);
 }
 
 void launch_paged(const PagedAttentionParams& p, Stream stream) {

@@ -133,25 +133,8 @@ struct Work {
     }
   }
 
- private:
-  struct Cost {
-    int64_t of_heads;  // of the items of one set of cache heads
-    int head_bits, sets;
-    bool several;  // items in a set
-
-    FMLA_DEVICE int64_t total() const { return of_heads * sets; }
-  };
-
   FMLA_DEVICE int rows_of(const Sequence& s) const {
     return s.request.queries * results.group.value;
-  }
-
-  FMLA_DEVICE int head_bits_of(const Sequence& s) const {
-    return has_few_rows(s.request) ? tiling.head_bits : 0;
-  }
-
-  FMLA_DEVICE const Divisor& tile_cost(const Sequence& s) const {
-    return has_few_rows(s.request) ? tiling.few_cost : tiling.many_cost;
   }
 
   // An item that sees nothing has one tile, with no token in it, so that some part writes it.
@@ -171,15 +154,42 @@ struct Work {
             Partials::kWhole};
   }
 
-  FMLA_DEVICE int item_cost(const Sequence& s, int first_row) const {
-    const Piece whole = whole_item(s, 0, first_row);
-    return tiling.item_cost + (whole.end_tile - whole.begin_tile) * tile_cost(s).value;
-  }
-
   // The pieces of a whole item of a call that may not split it freely.
   FMLA_DEVICE int cut_count(const Piece& whole) const {
     if (!results.cutting.most || rows_of(whole.sequence) > ItemResults::kMostCutRows) return 1;
     return pieces_of(results.cutting, tiles_of(whole.seen.end - whole.seen.begin));
+  }
+
+  FMLA_DEVICE void record_cuts(int request) const {
+    const Sequence s = batch.sequence(request);
+    Piece whole = whole_item(s, 0, 0);
+    const int pieces = rows_of(s) ? cut_count(whole) : 1;
+    for (int& head = whole.item.first_head; head < results.q.cache_heads; ++head) {
+      const int index = request * results.q.cache_heads + head;
+      results.records[index] = {whole.item, index * results.cutting.most, pieces};
+    }
+  }
+
+ private:
+  struct Cost {
+    int64_t of_heads;  // of the items of one set of cache heads
+    int head_bits, sets;
+    bool several;  // items in a set
+
+    FMLA_DEVICE int64_t total() const { return of_heads * sets; }
+  };
+
+  FMLA_DEVICE int head_bits_of(const Sequence& s) const {
+    return has_few_rows(s.request) ? tiling.head_bits : 0;
+  }
+
+  FMLA_DEVICE const Divisor& tile_cost(const Sequence& s) const {
+    return has_few_rows(s.request) ? tiling.few_cost : tiling.many_cost;
+  }
+
+  FMLA_DEVICE int item_cost(const Sequence& s, int first_row) const {
+    const Piece whole = whole_item(s, 0, first_row);
+    return tiling.item_cost + (whole.end_tile - whole.begin_tile) * tile_cost(s).value;
   }
 
   // Narrows a whole item to its first fixed piece, from `rank` on, that begins among the tiles
@@ -193,16 +203,6 @@ struct Work {
     if (pieces > 1) piece.slot = first_slot + rank;
     rank = end < owned.end ? rank + 1 : 0;
     return begin < owned.end;
-  }
-
-  FMLA_DEVICE void record_cuts(int request) const {
-    const Sequence s = batch.sequence(request);
-    Piece whole = whole_item(s, 0, 0);
-    const int pieces = rows_of(s) ? cut_count(whole) : 1;
-    for (int& head = whole.item.first_head; head < results.q.cache_heads; ++head) {
-      const int index = request * results.q.cache_heads + head;
-      results.records[index] = {whole.item, index * results.cutting.most, pieces};
-    }
   }
 
   FMLA_DEVICE Cost cost_of(int request) const {

@@ -38,6 +38,8 @@ class Accumulator {
   static constexpr bool kManyRows = kThreadRows > 8;
 
   FMLA_DEVICE void add_tile(Output& output) {
+    // These warps read the copied tokens themselves, so they must see the copies land.
+    if constexpr (Loop::kDirect) ring_.filled[kUpper][upper_.stage()].wait(upper_.phase());
     ring_.weighted[upper_.stage()].wait(upper_.phase());
     scale(output, ring_.decay[upper_.stage()]);
     const Half turn = Loop::kLowerFirst ? half_ : kLower;

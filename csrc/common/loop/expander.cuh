@@ -15,7 +15,7 @@ class Expander : Walker<Loop, Source> {
 
  public:
   using Base::Base;
-  static constexpr int kArrivals = kGroupWarps;
+  static constexpr int kArrivals = kGroupArrivals;
 
   FMLA_DEVICE void run() {
     this->start();

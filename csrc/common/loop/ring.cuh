@@ -125,6 +125,8 @@ struct Units {
 // Notes are indexed by the lower cursor's count, and written before their tile has a stage.
 constexpr int kNotes = 8;
 
+constexpr int kGroupArrivals = kGroupWarps * kWarpArrivals;
+
 // Indexed by the upper stage, except that `filled` and `drained` go by each half's own.
 template <int kStages, int kRows>
 struct RingState {
@@ -144,11 +146,11 @@ struct RingState {
 
   FMLA_DEVICE void init(int stage, int fillers) {
     for (const Half half : {kLower, kUpper}) filled[half][stage].init(fillers);
-    weighted[stage].init(kGroupWarps);
+    weighted[stage].init(kGroupArrivals);
     for (const Half half : {kLower, kUpper}) turn[half][stage].init(kGroupWarps);
-    drained[kLower][stage].init(kGroupWarps);
-    drained[kUpper][stage].init(kValueWarps);  // both halves read P
-    if (stage == 0) queries_filled.init(kGroupThreads), queries_used.init(kGroupWarps);
+    drained[kLower][stage].init(kGroupArrivals);
+    drained[kUpper][stage].init(kValueWarps * kWarpArrivals);  // both halves read P
+    if (stage == 0) queries_filled.init(kGroupThreads), queries_used.init(kGroupArrivals);
   }
 };
 

@@ -59,7 +59,7 @@ class Scorer {
       scores_.take_upper_queries(memory_.upper[upper_.stage()].address());
       // The value warps skip this stage, so every barrier of it is passed here.
       ring_.weighted[upper_.stage()].arrive_for_warp();
-      ring_.turn[kUpper][upper_.stage()].arrive_for_warp();
+      ring_.turn[kUpper][upper_.stage()].arrive_if(lane_id() == 0);
       ring_.drained[kUpper][upper_.stage()].arrive_for_warp(kValueWarps / kGroupWarps);
       upper_.advance();
       give_turn(true);

@@ -73,6 +73,13 @@ FMLA_DEVICE void fence_for_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// One lane can arrive for a warp that has synchronised, but racecheck does not follow that order.
+#ifdef FMLA_EVERY_LANE_ARRIVES
+constexpr int kWarpArrivals = kWarpSize;
+#else
+constexpr int kWarpArrivals = 1;
+#endif
+
 // Completes a phase once all arrivals, and all bytes announced, are in. Phases alternate 0, 1.
 class Barrier {
  public:
@@ -92,11 +99,11 @@ class Barrier {
         : "memory");
   }
 
-  // Arrivals that stand for everything the warp has done so far.
-  FMLA_DEVICE void arrive_for_warp(int arrivals = 1) {
+  // kWarpArrivals for each of `warps`, which stand for everything this warp has done so far.
+  FMLA_DEVICE void arrive_for_warp(int warps = 1) {
     sync_warp();
-    if (elect_lane()) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(arrivals)
+    if (kWarpArrivals > 1 || elect_lane()) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(warps)
                    : "memory");
     }
   }

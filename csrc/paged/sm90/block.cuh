@@ -6,6 +6,7 @@
 
 #include "common/sm90/recorder.cuh"
 #include "paged/scores.cuh"
+#include "paged/sm90/deal.cuh"
 #include "paged/sm90/layouts.cuh"
 
 namespace fmla::paged {
@@ -46,6 +47,7 @@ struct Shape {
 
 struct Arguments {
   Work work;
+  Deal deal;
   Scoring scoring;
   Source keys, values;
   bool boxes;  // whether the copy engine can take a tile in which every token is present
@@ -79,8 +81,10 @@ struct Ring {
     int count_ = 0;
   };
 
-  FMLA_DEVICE void init(int entry, int fillers, int drainers) {
-    if (entry < kEntries) filled[entry].init(fillers), drained[entry].init(drainers);
+  FMLA_DEVICE void init(int entry, int fillers, int draining_warps) {
+    if (entry >= kEntries) return;
+    filled[entry].init(fillers);
+    drained[entry].init(draining_warps * kWarpArrivals);
   }
 
   FMLA_DEVICE void wait_for_room(Cursor at) const { drained[at.entry()].wait(at.phase() ^ 1); }

@@ -11,10 +11,15 @@
 
 namespace fmla::paged {
 
-FMLA_DEVICE void walk(const Work& work, const PartStart& start, PieceQueue& queue) {
+FMLA_DEVICE void walk(const Arguments& args, const PartStart& start, PieceQueue& queue) {
   PieceQueue::Cursor at;
-  work.walk(blockIdx.x, start, lane_id() == 0, [&](const Piece& piece) { queue.post(at, piece); });
-  queue.post(at, {});
+  const auto post = [&](const Piece& piece) { queue.post(at, piece); };
+  if (args.deal.pieces) {
+    args.deal.walk(args.work, blockIdx.x, post);
+  } else {
+    args.work.walk(blockIdx.x, start, lane_id() == 0, post);
+  }
+  post({});
 }
 
 // The next piece's queries arrive while the last one's results are written, if registers allow.
@@ -73,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (warp < kGroupWarps) {
-    args.work.find(blockIdx.x, memory.start, memory.warp_sums);
+    if (!args.deal.pieces) args.work.find(blockIdx.x, memory.start, memory.warp_sums);
   } else {
     memory.recorder.when_on(args.timeline, [&] { memory.recorder.begin(args.timeline); });
   }
@@ -83,7 +88,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < kGroupWarps) {
     set_registers<kLaunched, 3 * kLaunched - 2 * kAttenderRegisters>();
     if (warp == kCopiers) {
-      walk(args.work, memory.start, memory.queue);
+      walk(args, memory.start, memory.queue);
     } else {
       Copier<Shape>(args, memory).run(warp);
     }
@@ -101,12 +106,14 @@ void launch_shape(const PagedAttentionParams& p, Stream stream) {
   // The softmax takes its time by the token, and narrow tokens have tiles of twice as many.
   constexpr int kCost =
       Shape::kGroupProducts ? (Shape::kRows > 64 ? 9 : 6) : 12 * Shape::kRows / 64;
-  Arguments args{work_of(p, kCost), Scoring(p)};
+  const Work work = work_of(p, kCost);
+  Arguments args{work, Deal(p, work), Scoring(p)};
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
   args.timeline = p.timeline;
   const ItemResults& results = args.work.results;
+  if (args.deal.pieces) launch_listing(work, args.deal, stream);
   launch<paged_kernel<Shape>>(
       {.grid = dim3(results.parts), .threads = kThreads, .shared_bytes = sizeof(Memory<Shape>)},
       args, stream);
