@@ -20,6 +20,7 @@ from ...params import (
     SparsePrefillParams,
 )
 from . import launch, paged
+from .even import evened
 
 
 class Target(NamedTuple):
@@ -132,6 +133,8 @@ def describe(params: Params) -> str:
     loop = f"{kind} loop of {block} rows"
     if not isinstance(params, MlaDecodeParams | SparseDecodeParams):
         return f"{loop}, no splits"
+    if isinstance(params, SparseDecodeParams):
+        params = evened(params)
     parts = params.sharing.parts
     splits = "fixed splits" if params.cutting else "splits" if params.split else "no splits"
     return f"{loop}, {parts} parts, {splits if parts > 1 else 'no splits'}"

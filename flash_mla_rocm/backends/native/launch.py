@@ -20,6 +20,7 @@ from ...params import (
     SparsePrefillParams,
     sharing,
 )
+from .even import evened
 
 VALUE_WIDTH = 512
 _DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float8_e4m3fn: 2, torch.float8_e4m3fnuz: 3}
@@ -122,7 +123,7 @@ class Launch:
             if target is not params.out:
                 params.out.copy_(target)
         elif isinstance(params, SparseDecodeParams):
-            self._sparse(params, None)
+            self._sparse(evened(params), None)
         elif isinstance(params, SparsePrefillParams):
             self._sparse(_as_decode(params), params.max_logits)
         else:
