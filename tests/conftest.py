@@ -11,6 +11,7 @@ import torch
 from flash_mla_rocm import use_backend
 from flash_mla_rocm.device import CDNA, hardware
 
+from . import triton_sample
 from .cdna import gpu as emulated
 
 pytest.register_assert_rewrite(
@@ -45,6 +46,9 @@ def has_native_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--examples", type=int, help="how many calls each property test draws")
+    parser.addoption(
+        "--all-triton", action="store_true", help="on a GPU with native kernels too, not a sample"
+    )
 
 
 def pytest_configure():
@@ -56,6 +60,12 @@ def pytest_configure():
         from . import triton_interpreter
 
         triton_interpreter.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    if has_native_gpu() and not config.getoption("all_triton"):
+        config.hook.pytest_deselected(items=list(filter(triton_sample.is_left_out, items)))
+        items[:] = [item for item in items if not triton_sample.is_left_out(item)]
 
 
 def pytest_runtest_setup(item):

@@ -1,15 +1,14 @@
 """Seeded transformers models give their stock logits after `enable`."""
 
 import copy
+import importlib
 
 import pytest
 import torch
 
-transformers = pytest.importorskip("transformers")
+from .test_deepseek_attention import YARN
 
-from flash_mla_rocm.integrations.transformers import disable, enable, mla  # noqa: E402
-
-from .test_deepseek_attention import YARN  # noqa: E402
+INTEGRATION = "flash_mla_rocm.integrations.transformers"
 
 VOCABULARY = 96
 _GQA = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
@@ -40,8 +39,22 @@ def _no_gradients():
         yield
 
 
+def imported(name):
+    """Not at collection, where every worker would spend many seconds on it."""
+    pytest.importorskip("transformers")
+    return importlib.import_module(name)
+
+
+def enable(*arguments):
+    return imported(INTEGRATION).enable(*arguments)
+
+
+def disable(model):
+    return imported(INTEGRATION).disable(model)
+
+
 def seeded(name, device="cpu", dtype=torch.bfloat16, **changes):
-    model_type, options = MODELS[name]
+    transformers, (model_type, options) = imported("transformers"), MODELS[name]
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(
@@ -158,7 +171,7 @@ def test_decode_neither_moves_nor_expands_the_cache(name, device, monkeypatch):
         return [x.data_ptr() for layer in cache.layers for x in layer.buffers.values()]
 
     before = addresses()
-    monkeypatch.delattr(mla, "_expanded")
+    monkeypatch.delattr(f"{INTEGRATION}.mla._expanded")
     for column in range(60, 70):
         model(ids[:, column, None], past_key_values=cache)
         assert addresses() == before

@@ -5,22 +5,23 @@ import copy
 import pytest
 import torch
 
-transformers = pytest.importorskip("transformers")
-
-from examples.transformers_generate import MODEL, QUESTIONS, main  # noqa: E402
-from flash_mla_rocm.integrations.transformers import enable  # noqa: E402
-
-from .test_transformers import check_logits  # noqa: E402
+from .test_transformers import check_logits, enable, imported
 
 
 @pytest.fixture(scope="module")
-def pretrained():
+def example():
+    return imported("examples.transformers_generate")
+
+
+@pytest.fixture(scope="module")
+def pretrained(example):
+    transformers, name = imported("transformers"), example.MODEL
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     except OSError as error:
-        pytest.skip(f"needs {MODEL}: {str(error).splitlines()[0]}")
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+        pytest.skip(f"needs {name}: {str(error).splitlines()[0]}")
+    chats = [[{"role": "user", "content": question}] for question in example.QUESTIONS]
     batch = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt"
     )
@@ -45,6 +46,6 @@ def test_text(pretrained):
     assert torch.equal(ours, stock)
 
 
-def test_the_example(pretrained, capsys):
-    main(["--tokens", "8", QUESTIONS[0]])
+def test_the_example(example, pretrained, capsys):
+    example.main(["--tokens", "8", example.QUESTIONS[0]])
     assert "Paris" in capsys.readouterr().out
