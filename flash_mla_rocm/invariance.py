@@ -51,13 +51,13 @@ def latent_cutting(rows: int, cache: Cache, parts: int, tokens: int) -> Cutting:
     rows = _padded_rows(max(rows, 1))
     most = max(2048 // (rows * cache.data.shape[2]), 8)
     if rows > BLOCK_ROWS:
-        return _cutting(32, 64, most, parts, tokens)
+        return _cutting(32, 48, most, parts, tokens)
     hidden = rows == 16 and cache.data.element_size() == 2
-    return _cutting(16, 16 if hidden else 48, most, parts, tokens)
+    return _cutting(16, 24 if hidden else 48, most, parts, tokens)
 
 
 def paged_cutting(cache_heads: int, processors: int, tokens: int) -> Cutting:
-    return _cutting(8, 32, 128, processors // cache_heads, tokens)
+    return _cutting(8, 64, 128, processors // cache_heads, tokens)
 
 
 def launches(params: CutParams) -> Iterator[CutParams]:
