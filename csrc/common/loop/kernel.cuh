@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     sync_warp();
     Accumulator<Loop, Source>(args, memory, static_cast<Half>(group - 2)).run();
   }
-  __syncthreads();  // racecheck forgets the barriers that a thread passed once it has left
+  __syncthreads();  // so that racecheck sees every warp to the end
 }
 
 template <class Loop, class Source>
