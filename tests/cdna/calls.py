@@ -16,6 +16,7 @@ from flash_mla_rocm.formats import FORMATS
 from .. import test_cache_writers as writers
 from ..accuracy import RELATIVE_L2
 from ..cases import UNUSED_PAGE, make_case, random_lengths
+from ..execution import short_pieces
 from ..paged_cases import make_paged, per_head
 from ..quantized_cases import make_quantized, make_ragged
 from ..sparse_cases import Prefill, make_sparse
@@ -40,9 +41,9 @@ def dense(**shape):
 
 
 def invariant(make, *arguments, **options):
-    """The first request is long enough for two pieces, whatever the processors."""
     case = make(CPU, *arguments, **options)
-    case.check(case.decode(enable_batch_invariant=True))
+    with short_pieces():
+        case.check(case.decode(enable_batch_invariant=True))
 
 
 def past_4_gib():
@@ -161,8 +162,8 @@ _BOTH = {
     "schedule": schedule,
     "dense-bf16": dense,
     "dense-fp16": partial(dense, dtype=torch.float16, h_q=10, s_q=2, causal=True, page_size=16),
-    "dense-invariant": partial(invariant, make_case, [1100, 1]),
-    "sparse-invariant": partial(invariant, make_sparse, "fp16", b=1, topk=1100),
+    "dense-invariant": partial(invariant, make_case, [330, 1]),
+    "sparse-invariant": partial(invariant, make_sparse, "fp16", b=1, topk=330),
     "dense-4gib": past_4_gib,
     **{f"dense-{name}": partial(quantized, name, "bf16") for name in ("e4m3fn", "e5m2", "int8")},
     "ragged-e4m3fnuz": ragged,
