@@ -230,6 +230,16 @@ def test_a_failed_step_or_a_crop_leaves_the_cache_as_it_was(name):
 
 
 @each_family
+def test_the_decoder_takes_its_cache_under_either_name(name):
+    decoder, (ids, _) = enable(seeded(name)).model, padded([0], 9)
+    cache = decoder(ids[:, :8]).past_key_values
+    expected = decoder(ids[:, 8:], past_key_values=cache).last_hidden_state
+    cache.crop(-1)
+    assert torch.equal(decoder(ids[:, 8:], cache=cache).last_hidden_state, expected)
+    assert cache.get_seq_length() == 9
+
+
+@each_family
 def test_disable_restores_the_model_and_no_copy_of_it(name):
     model, (ids, _) = seeded(name), padded([0], 12)
     before, keys = model(ids).logits, list(model.state_dict())
@@ -292,6 +302,7 @@ def test_unsupported_modes_are_refused():
         "padding mask of shape": lambda: model(ids, torch.ones(2, 1, 6, 6)),
         "must not change": lambda: model(ids, ones, past_key_values=cache),
         "holds 2 requests": lambda: model(ids[:1], past_key_values=cache),
+        "passed once.*got memory": lambda: model(ids, memory=cache),
         "filled by stock": lambda: model(ids, past_key_values=stock_cache),
         "output_attentions": lambda: model(ids, output_attentions=True),
         "is_causal": lambda: model(ids, is_causal=False),

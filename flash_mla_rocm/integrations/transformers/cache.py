@@ -47,15 +47,7 @@ class PagedLayer(CacheLayerMixin):
 
     def pages(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The buffer of `shape = (b, capacity, ...)`, as `[pages, PAGE_SIZE, ...]`."""
-        return self._reserve(name, shape, dtype).view(-1, PAGE_SIZE, *shape[2:])
-
-    def update_indexer(self, keys: Tensor) -> Tensor:
-        """Appends DeepSeek-V3.2's indexer keys `[b, s, d]`, by column, and returns them all."""
-        b, s, d = keys.shape
-        end = self.get_seq_length() + s
-        buffer = self._reserve("indexer", (b, self.capacity_for(end), d), keys.dtype)
-        buffer[:, end - s : end] = keys
-        return buffer[:, :end]
+        return self.reserve(name, shape, dtype).view(-1, PAGE_SIZE, *shape[2:])
 
     def capacity_for(self, columns: int) -> int:
         """Tokens for each request. It grows by an eighth to a quarter, so copies are rare."""
@@ -64,7 +56,8 @@ class PagedLayer(CacheLayerMixin):
         granule = max(4 * PAGE_SIZE, 1 << max(columns.bit_length() - 3, 0))
         return (columns // granule + 1) * granule
 
-    def _reserve(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def reserve(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """The buffer of that name and shape, with all that it held for the cached columns."""
         old = self.buffers.get(name)
         if old is not None and old.shape == shape:
             return old

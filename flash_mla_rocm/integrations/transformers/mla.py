@@ -10,6 +10,7 @@ from ...decode import flash_mla_with_kvcache, flash_mla_with_kvcache_q_nope_pe
 from ...paged import flash_attn_varlen_func
 from ...prefill import flash_mla_sparse_fwd
 from ...writers import concat_and_cache_mla
+from .indexer import selected_slots
 from .step import Step
 
 PACKED_WIDTHS = (512, 64)  # the latent and RoPE channels of the FP8 format
@@ -22,7 +23,6 @@ def forward(
     position_embeddings: Any,
     *,
     paged_step: Step,
-    position_ids: Tensor | None = None,
     **unused: object,
 ) -> tuple[Tensor, None]:
     """Stands in for the `forward` of a model's attention."""
@@ -41,15 +41,7 @@ def forward(
 
     slots = None
     if hasattr(module, "indexer"):
-        columns = module.indexer(
-            hidden_states,
-            q_latent,
-            position_embeddings,
-            step.visible,
-            position_ids,
-            past_key_values=step.cache,
-        )
-        slots = _selected_slots(step, columns.long())
+        slots = selected_slots(module.indexer, step, (hidden_states, q_latent, position_embeddings))
     if slots is None and not step.past:
         out = _expanded(module, step, torch.cat([q_nope, q_pe], dim=3), latent, k_pe)
     else:
@@ -83,12 +75,6 @@ def store(module: Any, step: Step, latent: Tensor, k_pe: Tensor) -> Tensor:
 
 def _packed_format(step: Step) -> str | None:
     return _PACKED_FORMAT if step.storage.kv_format == "fp8" else None
-
-
-def _selected_slots(step: Step, columns: Tensor) -> Tensor:
-    """The slots of the indexer's `[b, s, topk]` columns, which it pads with hidden ones."""
-    slots = step.column_slots[:, None].expand(-1, step.s, -1).gather(2, columns)
-    return slots.where(step.visible.gather(2, columns), -1)
 
 
 def _expanded(module: Any, step: Step, q: Tensor, latent: Tensor, k_pe: Tensor) -> Tensor:

@@ -43,6 +43,11 @@ class Step:
         return self._to_device(np.append(0, np.stack([firsts, ends], axis=1)))
 
     @cached_property
+    def real_counts(self) -> Tensor:
+        """`[b, columns + 1]`, the real tokens before each column."""
+        return torch.nn.functional.pad(self._to_device(self.real).cumsum(1), (1, 0))
+
+    @cached_property
     def column_slots(self) -> Tensor:
         """`[b, columns]`, the slot of each column, or -1 for padding."""
         real = self._to_device(self.real)

@@ -1,5 +1,6 @@
 """Switches one model's attention, by giving its modules a `forward` of their own."""
 
+from collections import defaultdict
 from functools import partial
 from typing import Any, TypeVar
 
@@ -143,6 +144,18 @@ def _check_mode(decoder: Any, options: dict[str, Any]) -> None:
         raise ValueError("is_causal must be True: bidirectional attention is not supported")
     if options.get("cu_seq_lens_q") is not None:
         raise ValueError("cu_seq_lens_q must be None: pass a left-padded batch, not a packed one")
+    for name, value in options.items():
+        if isinstance(value, Cache):
+            raise ValueError(
+                f"a cache must be passed once, as past_key_values or cache: got {name}"
+            )
+
+
+def _no_mask(decoder: Any, tokens: Tensor) -> object:
+    """What transformers takes for a finished mask, so that it builds none."""
+    if hasattr(decoder.layers[0].self_attn, "indexer"):
+        return defaultdict(lambda: None)  # by the type of layer
+    return tokens.new_empty(len(tokens), 1, tokens.shape[1], 0)
 
 
 def _decoder_forward(
@@ -157,6 +170,8 @@ def _decoder_forward(
     **options: Any,
 ) -> Any:
     """The stock `forward`, with a `Step` for the layers in place of a mask."""
+    if past_key_values is None:
+        past_key_values = options.pop("cache", None)  # its name from transformers 5.24 on
     _check_mode(decoder, options)
     tokens = inputs_embeds if input_ids is None else input_ids
     if tokens is None or tokens.ndim < 2 or not tokens.numel():
@@ -176,10 +191,10 @@ def _decoder_forward(
 
     result = type(decoder).forward(
         decoder,
-        input_ids=input_ids,
-        attention_mask=tokens.new_empty(b, 1, s, 0),  # given four axes, transformers builds none
-        position_ids=position_ids,
-        past_key_values=past_key_values,
+        input_ids,
+        _no_mask(decoder, tokens),
+        position_ids,
+        past_key_values,
         inputs_embeds=inputs_embeds,
         use_cache=use_cache,
         paged_step=step,
