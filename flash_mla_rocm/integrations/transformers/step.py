@@ -50,9 +50,8 @@ class Step:
     @cached_property
     def column_slots(self) -> Tensor:
         """`[b, columns]`, the slot of each column, or -1 for padding."""
-        real = self._to_device(self.real)
-        slots = self._to_device(self._first_slots()) + real.cumsum(1, dtype=torch.int32) - 1
-        return slots.where(real != 0, -1)
+        slots = self._to_device(self._first_slots()) + self.real_counts[:, :-1]
+        return slots.int().where(self.real_counts.diff() != 0, -1)
 
     @cached_property
     def visible(self) -> Tensor:
