@@ -47,8 +47,8 @@ class Runtime:
             # Under ROCm's name, so that an extension which was linked to ROCm takes it too.
             options = "-std=c++20", "-shared", "-fPIC", "-Wl,-soname,libamdhip64.so.7"
             subprocess.run([compiler(arch), "-xc++", *options, _SOURCE, "-o", path], check=True)
-            self.library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-        hook = ctypes.c_void_p.in_dll(self.library, "execute")
+            self.stand_in = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        hook = ctypes.c_void_p.in_dll(self.stand_in, "execute")
         hook.value = ctypes.cast(self.callback, ctypes.c_void_p).value
 
     def note_address(self, tensor):
