@@ -6,7 +6,7 @@ to the combine. Cuts between the queries, or at the same places in each, are wor
 
 from ...params import TILE_TOKENS, Sharing, SparseDecodeParams
 
-# In tiles, as measured on an H200: what a part's second piece costs, and with the combine.
+# Estimates, in tiles, of what a part's second piece costs, and with the combine.
 _SECOND_PIECE, _SPLITTING = 2, 5
 
 
