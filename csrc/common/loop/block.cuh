@@ -18,6 +18,7 @@ struct BlockMemory : Loop::Stages {
   ShareFinder<kGroupWarps> finder;
   typename Loop::Exchange exchange;
   Share share;
+  Barrier found;  // the share is in
   Place place;
   Segment segments[kGroupWarps];  // the one that each loader warp is in
   Recorder<kBlockThreads - 1> recorder;

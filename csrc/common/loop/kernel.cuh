@@ -19,21 +19,15 @@
 namespace fmla {
 
 template <class Loop, class Source>
-FMLA_DEVICE void find_work(const LoopArguments<Source>& args, BlockMemory<Loop>& memory) {
+FMLA_DEVICE Share find_share(const LoopArguments<Source>& args, BlockMemory<Loop>& memory) {
   const Source& source = args.source;
-  const Place place = args.results.grid.place(blockIdx.x);
-  if (args.listing.pieces) {
-    if (threadIdx.x == 0) memory.share = args.listed_share(place.part), memory.place = place;
-    return;
-  }
-  const Share share = memory.finder.find(
-      args.sharing, place.part, [&](int request) { return tiles_of(source.length(request)); },
+  const int part = memory.place.part;
+  if (args.listing.pieces) return args.listed_share(part);
+  return memory.finder.find(
+      args.sharing, part, [&](int request) { return tiles_of(source.length(request)); },
       [&](Cut cut) {
         if (threadIdx.x == 0) source.expect(cut);
       });
-  if (threadIdx.x > 0) return;
-  memory.share = share;
-  memory.place = place;
 }
 
 template <class Loop, class Source>
@@ -47,7 +41,6 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       Loop::kDirect, Stager<Loop, Source>,
       std::conditional_t<Loop::Storage::kEncoded, Expander<Loop, Source>, Loader<Loop, Source>>>;
 
-  // The loaders find their work meanwhile.
   const int warp = warp_id(), group = warp / kGroupWarps;
   if (const int stage = warp - kGroupWarps;
       stage >= 0 && stage < Loop::kUpperStages && elect_lane()) {
@@ -57,16 +50,20 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       if (args.source.boxes) prefetch_map(args.source.maps[stage % 2]);
     }
   }
+  if (threadIdx.x == 0) memory.place = args.results.grid.place(blockIdx.x), memory.found.init(1);
   sync_warp();
   warm_arguments(args);
+  __syncthreads();
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (group == 0) {
-    find_work(args, memory);
+    const Share share = find_share(args, memory);
+    if (threadIdx.x == 0) memory.share = share, memory.found.arrive_if(true);
+    sync_warp();
   } else {
     memory.recorder.when_on(args.timeline, [&] { memory.recorder.begin(args.timeline); });
   }
-  __syncthreads();
+  memory.found.wait(0);
 
   constexpr int kLaunched = 65536 / kBlockThreads;
   if (group == 0) {
@@ -83,7 +80,6 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     sync_warp();
     Accumulator<Loop, Source>(args, memory, static_cast<Half>(group - 2)).run();
   }
-  __syncthreads();  // so that racecheck sees every warp to the end
 }
 
 template <class Loop, class Source>
