@@ -5,6 +5,8 @@
 // columns; the more pieces there are, the more of its threads go to pieces. At least 8 threads
 // stay side by side: loads of less than a 128-byte line took twice as long.
 //
+// The main loop publishes its records early, so a block finds its work while that still runs.
+//
 // The order of a row's sums follows from its count of pieces alone, which batch invariance needs.
 #include <type_traits>
 
@@ -59,7 +61,7 @@ struct LatentPieces {
   Place place;
 
   explicit FMLA_DEVICE LatentPieces(const Results& results)
-      : LatentPieces(results, results.partials.records[blockIdx.x], blockIdx.x) {}
+      : LatentPieces(results, load_early(results.partials.records[blockIdx.x]), blockIdx.x) {}
 
   FMLA_DEVICE LatentPieces(const Results& results, const SplitRecord& split, int block)
       : r(results), record(split), place(r.grid.place(block)) {}
@@ -122,7 +124,7 @@ struct ItemPieces {
   ItemRecord record;
 
   explicit FMLA_DEVICE ItemPieces(const ItemResults& results)
-      : r(results), record(r.records[blockIdx.x]) {}
+      : r(results), record(load_early(r.records[blockIdx.x])) {}
 
   FMLA_DEVICE Helper helper() const {
     if (r.cutting.most) return {0, 1};
@@ -198,6 +200,8 @@ FMLA_DEVICE void merge(const Pieces& from) {
     const int block_row = from.row_of(item * kVectors), column = item - block_row * row_columns;
     const Row row = from.row(block_row);
     const int pieces = row.live ? record.splits : 0;
+    uint4* const out = reinterpret_cast<uint4*>(row.in(from.r.q.out)) + column;
+    wait_for_previous_kernel();
     const float sink = row.live ? element_or(from.sink(), row.head, -kInfinity) : 0;
     RunningSoftmax softmax;
     float sums[kVectors][8] = {};
@@ -229,24 +233,29 @@ FMLA_DEVICE void merge(const Pieces& from) {
     if constexpr (kVectors == 1) fold_ways(columns, softmax, sums[0]);
 
     if (way > 0 || !row.live) continue;
-    if (column == 0) from.store_statistics(softmax, row);
-    for_each(sums, [&](float& sum) { sum *= softmax.normaliser(sink); });
-    uint4* const out = reinterpret_cast<uint4*>(row.in(from.r.q.out)) + column;
+    const float normaliser = softmax.normaliser(sink);
+    for_each(sums, [&](float& sum) { sum *= normaliser; });
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) out[v * row_columns] = pack_8<Element>(sums[v]);
+    if (column == 0) from.store_statistics(softmax, row);
   }
+}
+
+// The next kernel waits only for this one, which may have had nothing to merge.
+FMLA_DEVICE void end_after_previous_kernel() {
+  if (blockIdx.x == 0) wait_for_previous_kernel();
 }
 
 template <class Element, class Pieces, class Arguments>
 __global__ void __launch_bounds__(kThreads, 2) combine_kernel(const Arguments results) {
   let_next_kernel_start();
-  wait_for_previous_kernel();
   const Pieces from(results);
   if (from.record.splits > 2) {
     merge<Element, Pieces::Stored::kInFlight, 1>(from);
   } else if (from.record.splits == 2) {
     merge<Element, 2, Pieces::Stored::kInFlightOfTwo>(from);
   }
+  end_after_previous_kernel();
 }
 
 struct ListedResults {
@@ -258,15 +267,14 @@ struct ListedResults {
 template <class Element>
 __global__ void __launch_bounds__(kThreads, 2) listed_combine_kernel(const ListedResults args) {
   let_next_kernel_start();
-  wait_for_previous_kernel();
   using Stored = typename ListedPieces<Element>::Stored;
   const Divisor& blocks = args.results.grid.blocks_per_part;
   const int halved = args.results.grid.rows_per_block > 2 * kRowsPerBlock;  // two turns to a slot
-  const int turns = *args.listing.count * blocks.value << halved;
+  const int turns = load_early(*args.listing.count) * blocks.value << halved;
   for (int turn = blockIdx.x; turn < turns; turn += gridDim.x) {
     const int slot = turn >> halved;
     const ListedPieces<Element> from{
-        {args.results, args.listing.records[blocks.quotient(slot)], slot},
+        {args.results, load_early(args.listing.records[blocks.quotient(slot)]), slot},
         slot,
         {turn & halved, 1 << halved}};
     if (from.record.splits > 4) {
@@ -277,6 +285,7 @@ __global__ void __launch_bounds__(kThreads, 2) listed_combine_kernel(const Liste
       merge<Element, 2, Stored::kInFlightOfTwo>(from);
     }
   }
+  end_after_previous_kernel();
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace fmla {
 template <class Element_, int kChunks_>
 struct Plain {
   using Element = Element_;
-  static constexpr int kChunks = kChunks_;
+  static constexpr int kChunks = kChunks_, kBytes = 128 * kChunks;
   static constexpr bool kEncoded = false;
 };
 

@@ -19,38 +19,39 @@ struct Share {
   FMLA_DEVICE int segments() const { return end.request - begin.request + (end.tile > 0); }
 };
 
+struct PlacedCut {
+  Cut cut;
+  int64_t start;  // of its request
+};
+
+FMLA_DEVICE Share share_between(const Sharing& sharing, PlacedCut begin, PlacedCut end,
+                                int64_t length) {
+  const auto moved = [&](Cut cut) {
+    return sharing.split ? cut : Cut{cut.request + (cut.tile > 0), 0};
+  };
+  return {moved(begin.cut), moved(end.cut), begin.start, length};
+}
+
 template <int kWarps>
 class ShareFinder {
  public:
-  // The first kWarps warps call it. `tiles(request)` counts a request's tiles;
-  // `expect(cut)` is told early where the work probably begins, and may prefetch.
-  template <class Tiles, class Expect>
-  FMLA_DEVICE Share find(const DividedSharing& sharing, int part, Tiles tiles, Expect expect) {
+  // The first kWarps warps call it. `tiles(request)` counts a request's tiles.
+  template <class Tiles>
+  FMLA_DEVICE Share find(const DividedSharing& sharing, int part, Tiles tiles) {
     const auto cost = [&](int request) { return sharing.request_cost + tiles(request); };
-    Placed ends[2];
+    PlacedCut ends[2];
     int64_t share;
-    if (!sharing.plan || !follow_plan(sharing, part, cost, expect, ends, share)) {
+    if (!sharing.plan || !follow_plan(sharing, part, cost, ends, share)) {
       search(sharing, part, cost, ends, share);
     }
-
-    Share found{ends[0].cut, ends[1].cut, ends[0].start, share};
-    if (!sharing.split) {
-      found.begin = {found.begin.request + (found.begin.tile > 0), 0};
-      found.end = {found.end.request + (found.end.tile > 0), 0};
-    }
-    return found;
+    return share_between(sharing, ends[0], ends[1], share);
   }
 
  private:
-  struct Placed {
-    Cut cut;
-    int64_t start;  // of the cut's request
-  };
-
   // Three sums settle whether a row is right: all costs, and those before each of its two cuts.
-  template <class Cost, class Expect>
-  FMLA_DEVICE bool follow_plan(const DividedSharing& sharing, int part, Cost cost, Expect expect,
-                               Placed (&ends)[2], int64_t& share) {
+  template <class Cost>
+  FMLA_DEVICE bool follow_plan(const DividedSharing& sharing, int part, Cost cost,
+                               PlacedCut (&ends)[2], int64_t& share) {
     const int32_t* row = sharing.plan + part * kPlanColumns;
     const Cut cuts[2] = {{row[0], row[1]}, {row[2], row[3]}};
     int64_t sums[3] = {};
@@ -65,7 +66,6 @@ class ShareFinder {
     for (int side = 0; side < 2; ++side) {
       if (cuts[side].request < 0 || cuts[side].request >= sharing.requests) continue;
       costs[side] = cost(cuts[side].request);
-      if (side == 0) expect(cuts[0]);
     }
     sum_over_block(sums);
 
@@ -84,7 +84,7 @@ class ShareFinder {
   }
 
   template <class Cost>
-  FMLA_DEVICE void search(const DividedSharing& sharing, int part, Cost cost, Placed (&ends)[2],
+  FMLA_DEVICE void search(const DividedSharing& sharing, int part, Cost cost, PlacedCut (&ends)[2],
                           int64_t& share) {
     const Stretch stretch = lay_out(sharing.requests, cost, stretch_sums_);
     share = share_of(stretch.total, sharing.by_parts);
@@ -102,7 +102,7 @@ class ShareFinder {
     sync_first_warps<kWarps>();
     for (int side = 0; side < 2; ++side) {
       const bool inside = (part + side) * share < stretch.total;
-      ends[side] = inside ? found_[side] : Placed{{sharing.requests, 0}, stretch.total};
+      ends[side] = inside ? found_[side] : PlacedCut{{sharing.requests, 0}, stretch.total};
     }
   }
 
@@ -119,7 +119,7 @@ class ShareFinder {
   }
 
   alignas(16) int64_t plan_sums_[3][kWarps], stretch_sums_[kWarps];
-  Placed found_[2];
+  PlacedCut found_[2];
 };
 
 }  // namespace fmla

@@ -15,6 +15,7 @@ struct NoMaps {
 // `Maps` is what an architecture's copy engine needs to know of the cache.
 template <class Maps = NoMaps>
 struct PageSource : Maps {
+  static constexpr bool lengths_are_equal = false;
   PagedCache cache;
   BlockTable table;
   const int32_t* lengths;
@@ -81,14 +82,6 @@ struct PageSource : Maps {
                                      head * cache.head_stride_bytes;
     return Token(present, page >= cache.pages || s.length < 0, address, page, offset,
                  page_size.value);
-  }
-
-  // Prefetches the table where a block will probably begin.
-  FMLA_DEVICE void expect(Cut cut) const {
-    const uint32_t token = static_cast<uint32_t>(cut.tile) * kTileTokens;
-    if (ragged.page_starts || token >= capacity) return;
-    prefetch_line(table.data + cut.request * table.row_stride +
-                  page_size.quotient(token) * table.column_stride);
   }
 };
 

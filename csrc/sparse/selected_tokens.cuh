@@ -32,9 +32,12 @@ struct SelectedTokens {
   static constexpr bool kMayHaveBoxes = false;
   List lists[2];  // main, extra
   Divisor queries;
+  bool lengths_are_equal;
 
   explicit SelectedTokens(const SparseParams& p)
-      : lists{List(p.main), List(p.extra)}, queries(p.q.queries) {}
+      : lists{List(p.main), List(p.extra)},
+        queries(p.q.queries),
+        lengths_are_equal(!p.main.lengths.data && !p.extra.lengths.data) {}
 
   FMLA_DEVICE Request request(int index) const {
     const int batch = queries.quotient(index);
@@ -70,14 +73,6 @@ struct SelectedTokens {
     return Token(present, false,
                  cache.data + page * cache.page_stride_bytes + offset * cache.token_stride_bytes,
                  page, offset, list.page_size.value);
-  }
-
-  // Prefetches the indices where a block will probably begin.
-  FMLA_DEVICE void expect(Cut cut) const {
-    const uint32_t token = static_cast<uint32_t>(cut.tile) * kTileTokens;
-    const Selection& main = lists[0].selection;
-    if (token < main.topk)
-      prefetch_line(lists[0].row(request(cut.request)) + token * main.indices.head_stride);
   }
 };
 

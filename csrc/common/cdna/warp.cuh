@@ -67,7 +67,10 @@ FMLA_DEVICE void sync_threads() {
 // The kernels of a stream never overlap, and loads take neither hints nor a policy at run time.
 FMLA_DEVICE void wait_for_previous_kernel() {}
 FMLA_DEVICE void let_next_kernel_start() {}
-FMLA_DEVICE void prefetch_line(const void*) {}
+template <class T>
+FMLA_DEVICE T load_early(const T& source) {
+  return source;
+}
 enum class L2Policy { kNormal };
 
 }  // namespace fmla

@@ -217,9 +217,9 @@ attention_kernel(const LoopArguments<Source> args) {
   memory.arguments.template fill<kBlockThreads>();
   const Place place = args.results.grid.place(blockIdx.x);
   const auto tiles = [&](int request) { return tiles_of(args.source.length(request)); };
-  const Share share = uniform(
-      args.listing.pieces ? args.listed_share(place.part)
-                          : memory.finder.find(args.sharing, place.part, tiles, [](Cut) {}));
+  const Share share =
+      uniform(args.listing.pieces ? args.listed_share(place.part)
+                                  : memory.finder.find(args.sharing, place.part, tiles));
   if (args.listing.pieces) __syncthreads();  // for the parked arguments: the finder has its own
   if (threadIdx.x == 0 && args.results.partials.records) record_split(args, share);
 

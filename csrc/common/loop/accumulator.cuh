@@ -17,7 +17,7 @@ class Accumulator {
         half_(half) {}
 
   FMLA_DEVICE void run() {
-    for (int segment = uniform(memory_.share.segments()); segment > 0; --segment) {
+    for (int left = uniform(memory_.share.segments()); left > 0; --left) {
       if constexpr (Loop::kQueriesInRing) upper_.advance();
       Output output;
       while (true) {
@@ -25,6 +25,8 @@ class Accumulator {
         if (uniform(ring_.note(lower_.count).last)) break;
         release();
       }
+      const uint32_t segment = memory_.share.segments() - left;
+      ring_.normalised[segment % Loop::kUpperStages].wait(segment / Loop::kUpperStages % 2);
       finish(output);
       memory_.recorder.when_on(args_.timeline, [&] { record(); });
     }

@@ -12,23 +12,12 @@
 #include "common/loop/loader.cuh"
 #include "common/loop/narrow.cuh"
 #include "common/loop/scorer.cuh"
+#include "common/loop/start.cuh"
 #include "common/loop/wide.cuh"
 #include "common/loop/wide_fp8.cuh"
 #include "common/record.cuh"
 
 namespace fmla {
-
-template <class Loop, class Source>
-FMLA_DEVICE Share find_share(const LoopArguments<Source>& args, BlockMemory<Loop>& memory) {
-  const Source& source = args.source;
-  const int part = memory.place.part;
-  if (args.listing.pieces) return args.listed_share(part);
-  return memory.finder.find(
-      args.sharing, part, [&](int request) { return tiles_of(source.length(request)); },
-      [&](Cut cut) {
-        if (threadIdx.x == 0) source.expect(cut);
-      });
-}
 
 template <class Loop, class Source>
 __global__ void __launch_bounds__(kBlockThreads, 1)
@@ -55,14 +44,14 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   warm_arguments(args);
   __syncthreads();
   wait_for_previous_kernel();
-  let_next_kernel_start();
   if (group == 0) {
     const Share share = find_share(args, memory);
     if (threadIdx.x == 0) memory.share = share, memory.found.arrive_if(true);
-    sync_warp();
-  } else {
+  } else if (group > 1) {
     memory.recorder.when_on(args.timeline, [&] { memory.recorder.begin(args.timeline); });
+    prefetch_first_tokens(args, memory);
   }
+  sync_warp();
   memory.found.wait(0);
 
   constexpr int kLaunched = 65536 / kBlockThreads;
@@ -74,8 +63,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     Scorer<Loop, Source>(args, memory).run();
   } else {
     set_registers<kLaunched, Loop::kValueRegisters>();
-    if (threadIdx.x == kBlockThreads - 1 && args.results.partials.records) {
-      record_split(args, memory.share);
+    if (threadIdx.x == kBlockThreads - 1) {
+      if (args.results.partials.records) record_split(args, memory.share);
+      publish_to_next_kernel();
     }
     sync_warp();
     Accumulator<Loop, Source>(args, memory, static_cast<Half>(group - 2)).run();

@@ -119,18 +119,19 @@ struct NarrowLayout {
     // `Result` is float, or a 16-bit format.
     template <class Result, class T>
     FMLA_DEVICE void store(int r, T* target, bool live) const {
-      if (!live) return;
-      target += long_index(0) + (kNeighbours ? lane_id() / 4 : 0);
+      // 16-bit channels that lie 8 apart are traded for neighbours, so that sectors are whole.
+      constexpr bool kTraded = !kNeighbours && !std::is_same_v<T, float>;
+      const int own = lane_id() / 4;
+      target += long_index(0) + (kNeighbours ? own : kTraded ? own % 2 * 7 : 0);
 #pragma unroll
       for (int chunk = 0; chunk < kHalfChunks; ++chunk, target += 64) {
         const float first = o_[chunk][index(r, 0)], second = o_[chunk][index(r, 1)];
         if constexpr (std::is_same_v<T, float>) {
-          target[0] = first, target[kNeighbours ? 1 : 8] = second;
-        } else if constexpr (kNeighbours) {
-          *reinterpret_cast<uint32_t*>(target) = Result::pack(first, second);
+          if (live) target[0] = first, target[kNeighbours ? 1 : 8] = second;
         } else {
-          const uint32_t pair = Result::pack(first, second);
-          target[0] = pair, target[8] = pair >> 16;
+          uint32_t pair = Result::pack(first, second);
+          if (kTraded) pair = __byte_perm(pair, from_lane_xor(pair, 4), own % 2 ? 0x3276 : 0x5410);
+          if (live) *reinterpret_cast<uint32_t*>(target) = pair;
         }
       }
     }

@@ -136,7 +136,8 @@ struct RingState {
   float row_scale[kRows];  // over encoded tokens: from sums of float16 products to scores in base 2
   float value_scale;       // and the cache's scale
   Barrier filled[2][kStages];   // the half is in, and so is the tile's note
-  Barrier weighted[kStages];    // P and the factors are in
+  Barrier weighted[kStages];    // P and the decays are in
+  Barrier normalised[kStages];  // and the normalisers; these go by the segment
   Barrier turn[2][kStages];     // the tensor cores are free for this half's values
   Barrier drained[2][kStages];  // the stage may be filled again
   Barrier queries_filled;       // where they do not come with a tile
@@ -146,7 +147,7 @@ struct RingState {
 
   FMLA_DEVICE void init(int stage, int fillers) {
     for (const Half half : {kLower, kUpper}) filled[half][stage].init(fillers);
-    weighted[stage].init(kGroupArrivals);
+    weighted[stage].init(kGroupArrivals), normalised[stage].init(kGroupArrivals);
     for (const Half half : {kLower, kUpper}) turn[half][stage].init(kGroupWarps);
     drained[kLower][stage].init(kGroupArrivals);
     drained[kUpper][stage].init(kValueWarps * kWarpArrivals);  // both halves read P

@@ -31,12 +31,11 @@ class Scorer {
         if (results_.options.cap > 0) apply_cap(factors);
         if (!plain) scale_and_mask(note, factors, softmax);
         const float value_unit = weigh(note, factors, softmax, last);
-        if (last) finish(note, softmax, value_unit);
         fence_for_async_units();
         ring_.weighted[upper_.stage()].arrive_for_warp();
+        if (last) give_turn_now(), finish(segment, note, softmax, value_unit);
         upper_.advance(), lower_.advance();
       }
-      give_turn(true);
     }
   }
 
@@ -107,6 +106,11 @@ class Scorer {
     if constexpr (Loop::kTakesTurns) {
       ring_.turn[kLower][upper_.previous_stage()].arrive_if(owed && lane_id() == 0);
     }
+  }
+
+  // No more scores are due, so they need not wait.
+  FMLA_DEVICE void give_turn_now() {
+    if constexpr (Loop::kTakesTurns) ring_.turn[kLower][upper_.stage()].arrive_if(lane_id() == 0);
   }
 
   // Calls `meanwhile` when the last product has been issued.
@@ -276,7 +280,8 @@ class Scorer {
     }
   }
 
-  FMLA_DEVICE void finish(const TileNote& note, RunningSoftmax (&softmax)[kThreadRows],
+  // Runs beside the last P V.
+  FMLA_DEVICE void finish(int segment, const TileNote& note, RunningSoftmax (&softmax)[kThreadRows],
                           float value_unit) {
     float sums[kThreadRows];
 #pragma unroll
@@ -288,7 +293,6 @@ class Scorer {
 
     // Every lane has the totals of its rows, so a different lane can finish each.
     const int own = Scores::row_to_finish();
-    if (own >= kThreadRows) return;
     RunningSoftmax whole;
     float peak;
 #pragma unroll
@@ -296,20 +300,26 @@ class Scorer {
       if (r == own) whole = {softmax[r].max, sums[r]}, peak = kWithPeaks ? peaks_[r] : whole.max;
     }
     const auto [request, slot] = note.destination;
-    float sink = -kInfinity;
-    if (slot != Partials::kWhole) {
+    const bool finishes = own < kThreadRows, is_piece = slot != Partials::kWhole;
+    Row row{};
+    if (finishes && !is_piece) row = results_.grid.row(memory_.place, request, Loop::row(own));
+    if (finishes) {
+      float normaliser = whole.normaliser(
+          row.live ? element_or(results_.options.sink, row.head, -kInfinity) : -kInfinity);
+      if constexpr (kEncoded) normaliser *= value_unit * ring_.value_scale;
+      ring_.normaliser[upper_.stage()][Loop::row(own)] = normaliser;
+    }
+    ring_.normalised[segment % Loop::kUpperStages].arrive_for_warp();
+
+    if (finishes && is_piece) {
       results_.partials.lse[slot * Loop::kRows + Loop::row(own)] = whole.log2_sum();
-    } else if (const Row row = results_.grid.row(memory_.place, request, Loop::row(own));
-               row.live) {
-      sink = element_or(results_.options.sink, row.head, sink);
+    } else if (row.live) {
       whole.store_statistics(results_.q, row);
       if (float* const max_logits = results_.options.max_logits) {
         max_logits[row.offset(results_.q.lse)] = (peak + kHeadroom) * kLn2;
       }
     }
-    float normaliser = whole.normaliser(sink);
-    if constexpr (kEncoded) normaliser *= value_unit * ring_.value_scale;
-    ring_.normaliser[upper_.stage()][Loop::row(own)] = normaliser;
+    sync_warp();
   }
 
   template <class Visit>

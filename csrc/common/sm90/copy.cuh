@@ -63,6 +63,12 @@ FMLA_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+// Into L2. `bytes` is a multiple of 16.
+FMLA_DEVICE void prefetch_bytes(const void* source, uint32_t bytes) {
+  const uintptr_t aligned = reinterpret_cast<uintptr_t>(source) & ~uintptr_t{15};
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(bytes));
+}
+
 FMLA_DEVICE void prefetch_line(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }

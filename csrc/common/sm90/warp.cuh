@@ -116,4 +116,21 @@ FMLA_DEVICE void warm_arguments(const Arguments& arguments) {
 FMLA_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 FMLA_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+// For a kernel in which no other thread lets the next start. That one may then read what this
+// thread has written or seen, with `load_early`, before it waits.
+FMLA_DEVICE void publish_to_next_kernel() {
+  __threadfence();
+  let_next_kernel_start();
+}
+
+template <class T>
+FMLA_DEVICE T load_early(const T& source) {
+  T value;
+#pragma unroll
+  for (int word = 0; word < sizeof(T) / sizeof(int); ++word) {
+    reinterpret_cast<int*>(&value)[word] = reinterpret_cast<const volatile int*>(&source)[word];
+  }
+  return value;
+}
+
 }  // namespace fmla

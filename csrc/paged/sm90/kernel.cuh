@@ -20,6 +20,7 @@ FMLA_DEVICE void walk(const Arguments& args, const PartStart& start, PieceQueue&
     args.work.walk(blockIdx.x, start, lane_id() == 0, post);
   }
   post({});
+  if (lane_id() == 0) publish_to_next_kernel();
 }
 
 // The next piece's queries arrive while the last one's results are written, if registers allow.
@@ -76,7 +77,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   sync_warp();
   warm_arguments(args);
   wait_for_previous_kernel();
-  let_next_kernel_start();
   if (warp < kGroupWarps) {
     if (!args.deal.pieces) args.work.find(blockIdx.x, memory.start, memory.warp_sums);
   } else {
