@@ -23,7 +23,7 @@ constexpr int kRowVectors = kValueWidth / 8;
 
 // Eight channels of a piece, as float16 numbers times a unit.
 struct Halves {
-  static constexpr int kInFlight = 8, kInFlightOfTwo = 4;
+  static constexpr int kInFlight = 10, kInFlightOfTwo = 4;
   uint4 pairs;
   float unit;
 
@@ -159,25 +159,52 @@ FMLA_DEVICE void for_each(float (&sums)[kVectors][8], Visit visit) {
   for (int i = 0; i < 8 * kVectors; ++i) visit(sums[i / 8][i % 8]);
 }
 
-// Folds the threads that are `columns` apart into the first `columns`, by halves.
+// Folds the threads that are `columns` apart into the first `columns`.
 FMLA_DEVICE void fold_ways(int columns, RunningSoftmax& softmax, float (&sums)[8]) {
   __shared__ float posted[10][kThreads];
-  for (int half = kThreads / 2; half >= columns; half /= 2) {
-    if (threadIdx.x >= half && threadIdx.x < 2 * half) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) posted[i][threadIdx.x] = sums[i];
-      posted[8][threadIdx.x] = softmax.max, posted[9][threadIdx.x] = softmax.sum;
+  if (columns == kThreads) return;
+  if (columns < kWarpSize) {
+    float highest = softmax.max;
+    for (int mask = columns; mask < kWarpSize; mask *= 2) {
+      highest = fmaxf(highest, from_lane_xor(highest, mask));
     }
-    __syncthreads();
-    if (threadIdx.x >= half) continue;
-    const int other = threadIdx.x + half;
-    const float decay = softmax.raise(posted[8][other]);
-    const float weight = softmax.weight_of(posted[8][other]);
-    softmax.sum += weight * posted[9][other];
+    const float decay = softmax.raise(highest);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] = decay * sums[i] + weight * posted[i][other];
+    for (float& sum : sums) sum *= decay;
+    for (int mask = columns; mask < kWarpSize; mask *= 2) {
+      softmax.sum += from_lane_xor(softmax.sum, mask);
+#pragma unroll
+      for (float& sum : sums) sum += from_lane_xor(sum, mask);
+    }
   }
-  if (columns < kThreads) __syncthreads();
+  __syncthreads();  // the last run's have been read
+#pragma unroll
+  for (int i = 0; i < 8; ++i) posted[i][threadIdx.x] = sums[i];
+  posted[8][threadIdx.x] = softmax.max, posted[9][threadIdx.x] = softmax.sum;
+  __syncthreads();
+  if (threadIdx.x >= columns) return;
+
+  // With no branch, all the loads are in flight together.
+  constexpr int kOthers = kThreads / kWarpSize - 1;
+  const int step = max(columns, kWarpSize);
+  const auto other = [&](int k) { return threadIdx.x + (k + 1) * step; };
+  float maxima[kOthers], highest = -kInfinity;
+#pragma unroll
+  for (int k = 0; k < kOthers; ++k) {
+    maxima[k] = other(k) < kThreads ? posted[8][other(k)] : -kInfinity;
+    highest = fmaxf(highest, maxima[k]);
+  }
+  const float decay = softmax.raise(highest);
+#pragma unroll
+  for (float& sum : sums) sum *= decay;
+#pragma unroll
+  for (int k = 0; k < kOthers; ++k) {
+    const float weight = softmax.weight_of(maxima[k]);
+    const auto read = [&](int i) { return other(k) < kThreads ? posted[i][other(k)] : 0.f; };
+    softmax.sum += weight * read(9);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] += weight * read(i);
+  }
 }
 
 // Each thread has kPieces x kVectors loads in flight. With several vectors, that is all the pieces.
