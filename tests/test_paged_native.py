@@ -71,6 +71,15 @@ def test_8_bit_caches_in_every_layout(native_backend, call, format, dtype):
     make_paged(native_backend, **batch, format=format, scales=scales, dtype=dtype).check(call)
 
 
+@each("page_size", [1, 16])
+@each_8_bit_format
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+def test_8_bit_caches_of_every_width(native_backend, widths, format, page_size):
+    options = {"format": format, "scales": "head", "page_size": page_size}
+    options |= all_options(native_backend.device) if page_size == 1 else {}
+    make_paged(native_backend, **MIXED, widths=widths, **options).check()
+
+
 @each_call("hygon", "asm")
 @each("runs", [1, 2, 3, 4, 8, 16])
 @pytest.mark.parametrize(("format", "run"), [("bf16", 8), ("fp16", 8), ("int8", 16)])
@@ -143,7 +152,7 @@ def test_a_long_unpaged_prefill(native_backend):
     ("options", "reason"),
     [
         ({"widths": (72, 72)}, "no native kernel for widths of 72/72"),
-        ({"widths": (256, 256), "format": "int8"}, "no native kernel for widths of 256/256"),
+        ({"widths": (96, 96), "format": "int8"}, "no native kernel for widths of 96/96"),
     ],
 )
 def test_what_has_no_kernel_is_refused_with_the_reason(native_backend, options, reason):

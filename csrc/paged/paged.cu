@@ -1,4 +1,4 @@
-// Chooses the tiling and the kernel of a paged-attention call, and holds those for 8-bit caches.
+// Chooses the tiling and the kernel of a paged-attention call.
 #include "paged/sm90/kernel.cuh"
 
 namespace fmla {
@@ -62,8 +62,8 @@ size_t paged_scratch_bytes(const PagedAttentionParams& p) {
 
 void launch_paged(const PagedAttentionParams& p, Stream stream) {
   using namespace paged;
-  if (p.format == Format::kE4m3) return launch_layouts<E4m3>(p, stream);
-  if (p.format == Format::kInt8) return launch_layouts<Int8>(p, stream);
+  if (p.format == Format::kE4m3) return launch_e4m3(p, stream);
+  if (p.format == Format::kInt8) return launch_int8(p, stream);
   if (p.format != Format::kPlain) {
     throw std::invalid_argument("there is no native kernel for the format of this paged cache");
   }

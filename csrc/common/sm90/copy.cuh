@@ -63,10 +63,10 @@ FMLA_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Into L2. `bytes` is a multiple of 16.
-FMLA_DEVICE void prefetch_bytes(const void* source, uint32_t bytes) {
-  const uintptr_t aligned = reinterpret_cast<uintptr_t>(source) & ~uintptr_t{15};
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(aligned), "r"(bytes));
+// Into L2. The address and the size are multiples of 16.
+FMLA_DEVICE void prefetch_bytes(const void* source, uint32_t bytes, L2Policy policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
+               "r"(bytes), "l"(static_cast<uint64_t>(policy)));
 }
 
 FMLA_DEVICE void prefetch_line(const void* source) {

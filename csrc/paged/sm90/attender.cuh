@@ -116,8 +116,14 @@ class Attender {
       if (memory_.notes[stage].impossible) sums_.softmax[h].sum = kNan;
     }
     if (scoring_.slopes.data) {
-      for_each(
-          s, [&](float& x, int h, int on) { x -= queries_.slopes[h] * fabsf(distances[h] - on); });
+      const auto slope = [&](int h) {
+        if constexpr (QueryRows<Shape>::kHoldsSlopes) return queries_.slopes[h];
+        const Item& item = piece_.item;
+        return scoring_.slope(
+            item.row(args_.work.results.group, item.index(seat.head, seat.row(h))));
+      };
+      const float slopes[] = {slope(0), slope(1)};
+      for_each(s, [&](float& x, int h, int on) { x -= slopes[h] * fabsf(distances[h] - on); });
     }
     for_each(s, [&](float& x, int h, int on) { x = seen[h] >> on & 1 ? x : -kInfinity; });
   }

@@ -33,8 +33,8 @@ struct Shape {
   static constexpr int kRows = tile_rows(kKeys * kNumberBytes), kUnitRows = kRows / kGroupWarps;
   using Keys = KeyLayout<kRows, kKeys, kNumberBytes>;
   using Values = ValueLayout<kRows, kValues, kNumberBytes>;
-  static constexpr int kKeyBytes = kRows * kKeys * kNumberBytes;
-  static constexpr int kValueBytes = kRows * kValues * kNumberBytes;
+  static constexpr int kKeyBytes = kRows * whole_lines(kKeys * kNumberBytes);
+  static constexpr int kValueBytes = kRows * whole_lines(kValues * kNumberBytes);
 
   static constexpr bool kGroupProducts = !kEncoded && !Values::kAlongTokens;
   // The sums of 16 channels are those of the even ones, then those of the odd ones.

@@ -148,5 +148,7 @@ void launch_widths(const PagedAttentionParams& p, Stream stream) {
 // Each is compiled apart.
 void launch_bfloat16(const PagedAttentionParams& p, Stream stream);
 void launch_float16(const PagedAttentionParams& p, Stream stream);
+void launch_e4m3(const PagedAttentionParams& p, Stream stream);
+void launch_int8(const PagedAttentionParams& p, Stream stream);
 
 }  // namespace fmla::paged

@@ -16,6 +16,9 @@ namespace fmla::paged {
 constexpr int kRunBytes = 16, kLineBytes = 128, kLineRuns = kLineBytes / kRunBytes;
 constexpr int kStepTokens = 16;  // what one product sums over, and what a box of rows holds
 
+// In shared memory a row takes whole lines, though one of 64 or 192 bytes leaves some unused.
+constexpr int whole_lines(int bytes) { return (bytes + kLineBytes - 1) / kLineBytes * kLineBytes; }
+
 struct Source {
   Pages pages;
   bool boxes = false;    // whether the copy engine can take 16 rows at a time
@@ -55,6 +58,7 @@ FMLA_DEVICE void copy_rows(const Pages& pages, uint32_t tile, int first_row, Slo
     const uint32_t target = tile + Layout::offset(first_row + row, run);
 #pragma unroll
     for (int on = 0; on < Layout::kRuns; on += kLineRuns) {
+      if (on + kLineRuns > Layout::kRuns && on + run >= Layout::kRuns) continue;
       copy_async(Layout::runs_on(target, on), source + on * pages.channel_stride_bytes,
                  present >> row & 1);
     }
@@ -92,7 +96,7 @@ struct Rows {
                                      const Engine& engine) {
     const int line = source.unpaged ? slot.page : slot.place, page = source.unpaged ? 0 : slot.page;
 #pragma unroll
-    for (int chunk = 0; chunk < kRuns / kLineRuns; ++chunk) {
+    for (int chunk = 0; chunk < whole_lines(kRowBytes) / kLineBytes; ++chunk) {
       copy_box(tile + chunk * kChunkBytes + row * kLineBytes, engine.map,
                PlaneOrigin{chunk * kLineBytes, line, slot.head, page}, engine.landed,
                engine.policy);

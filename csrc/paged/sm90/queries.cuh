@@ -13,6 +13,7 @@ class QueryRows {
   uint4 steps[kSteps];
   float factors[2];  // from products to scores
   float slopes[2];
+  static constexpr bool kHoldsSlopes = !(Shape::kEncoded && Shape::kCrowded);  // as registers allow
 
   // Starts the loads. Over an 8-bit cache a lane takes four neighbouring channels of each 16.
   FMLA_DEVICE void load(const Arguments& args, const Item& item, const Seat& seat) {
@@ -21,7 +22,7 @@ class QueryRows {
     const Row rows[] = {item.row(results.group, item.index(seat.head, seat.row(0))),
                         item.row(results.group, item.index(seat.head, seat.row(1)))};
     slopes[0] = slopes[1] = 0;
-    if (args.scoring.slopes.data) {
+    if (kHoldsSlopes && args.scoring.slopes.data) {
       slopes[0] = args.scoring.slope(rows[0]), slopes[1] = args.scoring.slope(rows[1]);
     }
 #pragma unroll

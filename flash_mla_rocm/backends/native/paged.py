@@ -19,20 +19,17 @@ class Kernels(NamedTuple):
     """What an architecture has kernels for. Widths are those of a key and a value."""
 
     row_widths: set[tuple[int, int]]  # of 16-bit caches whose tokens are contiguous rows
-    other_widths: set[tuple[int, int]]  # of 8-bit caches, and of the other layouts
+    byte_row_widths: set[tuple[int, int]]  # of such 8-bit caches
+    other_widths: set[tuple[int, int]]  # of the other layouts
     byte_formats: set[str]
 
 
-_KERNELS = {
-    "sm90": Kernels(
-        {(64, 64), (128, 128), (192, 128), (192, 192), (256, 256)},
-        {(128, 128)},
-        {"fp8_e4m3", "int8"},
-    ),
-}
+_HOPPER_WIDTHS = {(64, 64), (128, 128), (192, 128), (192, 192), (256, 256)}
+_KERNELS = {"sm90": Kernels(_HOPPER_WIDTHS, _HOPPER_WIDTHS, {(128, 128)}, {"fp8_e4m3", "int8"})}
 
 _CDNA_KERNELS = Kernels(
     {(64, 64), (128, 128), (192, 128), (256, 256)},
+    {(64, 64), (128, 128)},
     {(64, 64), (128, 128)},
     {"fp8_e4m3", "fp8_e4m3fnuz", "fp8_e5m2", "int8"},
 )
@@ -99,9 +96,8 @@ def why_not(params: PagedAttentionParams) -> str | None:
     if not (key_runs and value_runs) or key_runs.along_tokens:
         return f"the caches are not made of aligned runs of {_RUN_BYTES} bytes"
     rows = not value_runs.along_tokens and key_runs[-1] == value_runs[-1] == _RUN_BYTES
-    if widths not in (
-        kernels.row_widths if rows and name in _HALF_FORMATS else kernels.other_widths
-    ):
+    row_widths = kernels.row_widths if name in _HALF_FORMATS else kernels.byte_row_widths
+    if widths not in (row_widths if rows else kernels.other_widths):
         return f"there is no native kernel for widths of {widths[0]}/{widths[1]} in this cache"
     return None
 
