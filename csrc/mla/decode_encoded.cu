@@ -7,10 +7,7 @@ namespace {
 
 template <class Storage>
 void launch_bytes(const LoopArguments<PagedTokens>& args, Stream stream) {
-  const Results& results = args.results;
-  if (results.q.dtype == Dtype::kE4m3 && results.grid.rows_per_block == WideLayout::kRows) {
-    return launch_loop<WideFp8<Storage>>(args, stream);
-  }
+  if (has_fp8_scores(args.results.q)) return launch_loop<WideFp8<Storage>>(args, stream);
   launch_attention<Storage>(args, stream);
 }
 

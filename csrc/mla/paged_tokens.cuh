@@ -2,14 +2,20 @@
 #pragma once
 
 #include "common/loop/block.cuh"
+#include "common/loop/wide_layout.cuh"
 #include "mla/page_source.cuh"
 
 namespace fmla {
 
+inline bool has_fp8_scores(const Queries& q) {
+  return q.dtype == Dtype::kE4m3 && block_rows(q.queries * q.group) == WideLayout::kRows;
+}
+
 struct CacheMaps {
   static constexpr bool kMayHaveBoxes = true;
-  CUtensorMap maps[2];  // by Half; of encoded tokens, the upper one takes them whole
-  bool boxes = false;   // whether they are valid
+  // By Half. For FP8 scores they take the value and RoPE; otherwise both take encoded tokens whole.
+  CUtensorMap maps[2];
+  bool boxes = false;  // whether they are valid
 
   explicit CacheMaps(const MlaDecodeParams& p) {
     const int heads = p.q.cache_heads, chunks = kValueChunks + (p.q.rope.data != nullptr);
@@ -17,6 +23,10 @@ struct CacheMaps {
       boxes = encode_cache_map(maps[kLower], p.cache, heads, {0, kHalfChunks}) &&
               encode_cache_map(maps[kUpper], p.cache, heads,
                                {kHalfChunks * kChunkBytes, chunks - kHalfChunks});
+    } else if (has_fp8_scores(p.q)) {
+      boxes = encode_cache_map(maps[kLower], p.cache, heads, {0, kHalfChunks}) &&
+              encode_cache_map(maps[kUpper], p.cache, heads,
+                               {chunks > kValueChunks ? kValueWidth : 0, 1, 64});
     } else {
       const int bytes = p.format == Format::kV32 ? V32::kBytes : 64 * chunks;
       boxes = encode_cache_map(maps[kUpper], p.cache, heads, {0, 1, bytes, kStagedTokenBytes});

@@ -60,7 +60,7 @@ struct SelectedTokens {
 
   FMLA_DEVICE const int32_t* entry(const Segment& s, uint32_t token) const {
     const bool extra = token >= s.first_list_length;
-    return s.lists[extra] +
+    return (extra ? s.lists[1] : s.lists[0]) +
            (token - (extra ? s.first_list_length : 0)) * lists[extra].selection.indices.head_stride;
   }
 

@@ -1,7 +1,7 @@
 // A value warpgroup adds up its half of the channels of P V, and writes them out.
 #pragma once
 
-#include "common/loop/block.cuh"
+#include "common/loop/expander.cuh"
 
 namespace fmla {
 
@@ -19,8 +19,12 @@ class Accumulator {
   FMLA_DEVICE void run() {
     for (int left = uniform(memory_.share.segments()); left > 0; --left) {
       if constexpr (Loop::kQueriesInRing) upper_.advance();
+      if constexpr (kExpands) expand(0);
       Output output;
       while (true) {
+        if constexpr (kExpands) {
+          if (!uniform(ring_.note(lower_.count).last)) expand(1);
+        }
         add_tile(output);
         if (uniform(ring_.note(lower_.count).last)) break;
         release();
@@ -38,6 +42,13 @@ class Accumulator {
   static constexpr int kThreadRows = Layout::kThreadRows;
   // Where a warp has all of 64 rows, each lane looks after two of them for the others.
   static constexpr bool kManyRows = kThreadRows > 8;
+
+  static constexpr bool kExpands = Loop::Storage::kEncoded && !Loop::kDirect;
+
+  FMLA_DEVICE void expand(uint32_t ahead) {
+    const uint32_t count = half_ == kUpper ? upper_.count : lower_.count;
+    expand_tile(memory_, args_.format, half_, {count + ahead}, lower_.count + ahead);
+  }
 
   FMLA_DEVICE void add_tile(Output& output) {
     // These warps read the copied tokens themselves, so they must see the copies land.

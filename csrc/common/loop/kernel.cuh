@@ -8,9 +8,9 @@
 
 #include "common/loop/accumulator.cuh"
 #include "common/loop/direct.cuh"
-#include "common/loop/expander.cuh"
 #include "common/loop/loader.cuh"
 #include "common/loop/narrow.cuh"
+#include "common/loop/scaler.cuh"
 #include "common/loop/scorer.cuh"
 #include "common/loop/start.cuh"
 #include "common/loop/wide.cuh"
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
   using Filler = std::conditional_t<
       Loop::kDirect, Stager<Loop, Source>,
-      std::conditional_t<Loop::Storage::kEncoded, Expander<Loop, Source>, Loader<Loop, Source>>>;
+      std::conditional_t<Loop::Storage::kEncoded, Scaler<Loop, Source>, Loader<Loop, Source>>>;
 
   const int warp = warp_id(), group = warp / kGroupWarps;
   if (const int stage = warp - kGroupWarps;
@@ -49,7 +49,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     if (threadIdx.x == 0) memory.share = share, memory.found.arrive_if(true);
   } else if (group > 1) {
     memory.recorder.when_on(args.timeline, [&] { memory.recorder.begin(args.timeline); });
-    prefetch_first_tokens(args, memory);
+    if constexpr (Source::kMayHaveBoxes && !Loop::Storage::kEncoded && Loop::kRows < 64) {
+      prefetch_first_tokens(args, memory);
+    }
   }
   sync_warp();
   memory.found.wait(0);

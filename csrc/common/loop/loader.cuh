@@ -14,7 +14,7 @@ class Loader : Walker<Loop, Source> {
 
  public:
   using Base::Base;
-  static constexpr int kArrivals = Base::kCopyArrivals;
+  static constexpr int kArrivals = kCopyArrivals;
 
   FMLA_DEVICE void run() {
     // Given the registers, the next tile is found while the lower stage is still in use.
@@ -76,7 +76,8 @@ class Loader : Walker<Loop, Source> {
     for (int first = 0; first < kWarpTokens; first += 8) {
       if constexpr (Source::kMayHaveBoxes) {
         if (args_.source.boxes && (present >> first & 0xff) == 0xff) {
-          this->template load_box<kHalf>(token, first, slab.piece(warp_ * kWarpTokens + first, 0));
+          this->template load_box<kHalf>(token, first, slab.piece(warp_ * kWarpTokens + first, 0),
+                                         this->template filled<kHalf>());
           box_bytes += kChunks * kAtomBytes;
           continue;
         }

@@ -126,6 +126,7 @@ struct Units {
 constexpr int kNotes = 8;
 
 constexpr int kGroupArrivals = kGroupWarps * kWarpArrivals;
+constexpr int kCopyArrivals = kGroupThreads + kGroupWarps;  // see Walker::announce
 
 // Indexed by the upper stage, except that `filled` and `drained` go by each half's own.
 template <int kStages, int kRows>
@@ -141,6 +142,7 @@ struct RingState {
   Barrier turn[2][kStages];     // the tensor cores are free for this half's values
   Barrier drained[2][kStages];  // the stage may be filled again
   Barrier queries_filled;       // where they do not come with a tile
+  Barrier staged, expanded;     // a tile's codes and factors are in; its codes have been read
   Barrier queries_used;         // a request's last scores are known
 
   FMLA_DEVICE TileNote& note(uint32_t tile_count) { return notes[tile_count % kNotes]; }
@@ -152,6 +154,7 @@ struct RingState {
     drained[kLower][stage].init(kGroupArrivals);
     drained[kUpper][stage].init(kValueWarps * kWarpArrivals);  // both halves read P
     if (stage == 0) queries_filled.init(kGroupThreads), queries_used.init(kGroupArrivals);
+    if (stage == 1) staged.init(kCopyArrivals + kGroupArrivals), expanded.init(2 * kGroupArrivals);
   }
 };
 

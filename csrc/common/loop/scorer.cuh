@@ -51,6 +51,10 @@ class Scorer {
   // For max_logits, a loop either keeps the true maxima too or does without slack.
   static constexpr bool kWithPeaks = !Loop::kDirect;
 
+  // With registers for scores and weights at once, maxima are only sought if weights grow large.
+  static constexpr bool kWeighsFirst = Loop::kFp8Scores;
+  static constexpr float kSafeSum = 0.99f * (1 << int(kHeadroom + kSlack));
+
   FMLA_DEVICE void take_queries(int segment) {
     if constexpr (kEncoded) prepare_encoded(segment);
     if constexpr (Loop::kQueriesInRing) {
@@ -215,31 +219,23 @@ class Scorer {
   // Returns the unit in which the value warps now count their sums.
   FMLA_DEVICE float weigh(const TileNote& note, float (&factors)[kThreadRows],
                           RunningSoftmax (&softmax)[kThreadRows], bool last) {
-    float highest[kThreadRows], decay[kThreadRows];
-    const float slack = !kWithPeaks && results_.options.max_logits ? 0 : kSlack;
-    bool due = false;
+    float decay[kThreadRows], added[kThreadRows];
 #pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) {
-      highest[r] = rounded_product(highest_of<0, kThreadTokens>(r), factors[r]) - kHeadroom;
-      peaks_[r] = fmaxf(peaks_[r], highest[r]);
-      due |= highest[r] > softmax[r].max + slack || is_extreme(softmax[r]);
-      decay[r] = 1;
-    }
-    if (Scores::any_row(due)) {
-      Scores::max_over_tokens(highest, memory_.exchange);
-      // Each row decides for itself, so that its bits never depend on another.
-      bool extreme = false;
+    for (float& factor : decay) factor = 1;
+    if constexpr (kWeighsFirst) {
+      const Scores unweighed = scores_;
+      exponentiate(factors, softmax, added);
+      bool suspect = false;
 #pragma unroll
-      for (int r = 0; r < kThreadRows; ++r) {
-        decay[r] = softmax[r].raise(highest[r] > softmax[r].max + slack ? highest[r] : -kInfinity);
-        extreme |= is_extreme(softmax[r]);
+      for (int r = 0; r < kThreadRows; ++r)
+        suspect |= !(added[r] < kSafeSum) || is_extreme(softmax[r]);
+      if (Scores::any_row(suspect)) {
+        scores_ = unweighed;
+        raise_maxima(factors, softmax, decay);
+        exponentiate(factors, softmax, added);
       }
-      if (any_lane(extreme)) {
-#pragma unroll
-        for (int r = 0; r < kThreadRows; ++r) {
-          if (is_extreme(softmax[r])) apply_factor(r, factors[r]);
-        }
-      }
+    } else {
+      raise_maxima(factors, softmax, decay);
     }
 
     Units units{1, 1};
@@ -252,10 +248,51 @@ class Scorer {
     for (int r = 0; r < kThreadRows; ++r) {
       if (Scores::leads_rows()) ring_.decay[upper_.stage()][Loop::row(r)] = decay[r] * units.change;
     }
-    for_each_score([&](int r, int, float& score) { score = softmax[r].admit(score * factors[r]); });
+    if constexpr (!kWeighsFirst) exponentiate(factors, softmax, added);
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) softmax[r].sum += added[r];
     if constexpr (!Loop::kDirect) look_ahead(last);
     scores_.store_weights(memory_.weights(upper_.stage()));
     return units.unit;
+  }
+
+  FMLA_DEVICE void exponentiate(const float (&factors)[kThreadRows],
+                                const RunningSoftmax (&softmax)[kThreadRows],
+                                float (&added)[kThreadRows]) {
+    for_each_score([&](int r, int t, float& score) {
+      score = softmax[r].weight_of(score * factors[r]);
+      added[r] = t ? added[r] + score : score;
+    });
+  }
+
+  FMLA_DEVICE void raise_maxima(float (&factors)[kThreadRows],
+                                RunningSoftmax (&softmax)[kThreadRows],
+                                float (&decay)[kThreadRows]) {
+    float highest[kThreadRows];
+    const float slack = !kWithPeaks && results_.options.max_logits ? 0 : kSlack;
+    bool due = false;
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      highest[r] = rounded_product(highest_of<0, kThreadTokens>(r), factors[r]) - kHeadroom;
+      peaks_[r] = fmaxf(peaks_[r], highest[r]);
+      due |= highest[r] > softmax[r].max + slack || is_extreme(softmax[r]);
+    }
+    if (!kWeighsFirst && !Scores::any_row(due)) return;
+
+    Scores::max_over_tokens(highest, memory_.exchange);
+    // Each row decides for itself, so that its bits never depend on another.
+    bool extreme = false;
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) {
+      decay[r] = softmax[r].raise(highest[r] > softmax[r].max + slack ? highest[r] : -kInfinity);
+      extreme |= is_extreme(softmax[r]);
+    }
+    if (any_lane(extreme)) {
+#pragma unroll
+      for (int r = 0; r < kThreadRows; ++r) {
+        if (is_extreme(softmax[r])) apply_factor(r, factors[r]);
+      }
+    }
   }
 
   // For such a row a score's factor is not fused into the subtraction of the maximum: it would

@@ -43,14 +43,16 @@ FMLA_DEVICE void gather_scales(uint32_t first_row, const Token& token) {
 }
 
 template <class Loop, class Source>
-class Stager : Walker<Loop, Source> {
+class Stager : protected Walker<Loop, Source> {
   using Base = Walker<Loop, Source>;
-  using Base::memory_, Base::warp_, Base::upper_, Base::lower_;
   using Storage = typename Loop::Storage;
+
+ protected:
+  using Base::args_, Base::memory_, Base::warp_, Base::upper_, Base::lower_;
 
  public:
   using Base::Base;
-  static constexpr int kArrivals = Base::kCopyArrivals;
+  static constexpr int kArrivals = kCopyArrivals;
 
   FMLA_DEVICE void run() {
     for (this->start(); this->more(); lower_.advance()) {
@@ -64,9 +66,47 @@ class Stager : Walker<Loop, Source> {
     }
   }
 
+ protected:
+  // Copies the first kBytes of the warp's tokens. Returns how many the copy engine will deliver.
+  template <int kBytes>
+  FMLA_DEVICE int stage_bytes(uint32_t rows, const Token& token, uint32_t present,
+                              const Barrier& landed) {
+    if constexpr (Source::kMayHaveBoxes && kBytes == Storage::kBytes) {
+      if (present == kAllLanes && args_.source.boxes) {
+#pragma unroll
+        for (int first = 0; first < kWarpTokens; first += 8) {
+          this->template load_box<kUpper>(token, first, rows + first * kStagedTokenBytes, landed);
+        }
+        return kWarpTokens * kStagedTokenBytes;
+      }
+    }
+    if (present != kAllLanes || any_lane(reinterpret_cast<uintptr_t>(token.address) % 16)) {
+      gather_bytes<Storage, 0, kBytes>(rows, token, present);
+      return 0;
+    }
+#pragma unroll
+    for (int row = 0; row < kWarpTokens; ++row) {
+      const std::byte* const source = pointer_from_lane(token.address, row);
+      if (elect_lane())
+        copy_bulk(rows + row * kStagedTokenBytes, source, kBytes, landed, args_.policy);
+    }
+    return kWarpTokens * kBytes;
+  }
+
  private:
-  // Each returns the bytes that the copy engine will deliver for this warp.
   FMLA_DEVICE int load(const UpperSlab<kTileTokens>& slab, const Token& token, uint32_t present) {
+    if (present == kAllLanes && args_.source.boxes) {
+      const Barrier& landed = this->template filled<kUpper>();
+#pragma unroll
+      for (int first = 0; first < kWarpTokens; first += 8) {
+        const uint32_t rows = slab.piece(warp_ * kWarpTokens + first, 0);
+        this->template load_box<kLower>(token, first, rows, landed);
+        if (Storage::kChunks > kValueChunks) {
+          this->template load_box<kUpper>(token, first, rows + kRopeOffset, landed);
+        }
+      }
+      return kWarpTokens * kChunkBytes * ((Storage::kChunks + 1) / 2);
+    }
 #pragma unroll
     for (int pass = 0; pass < kWarpTokens; pass += kPassRows) {
       this->template gather<0, Storage::kBytes>(slab, pass, token, present);
@@ -77,28 +117,7 @@ class Stager : Walker<Loop, Source> {
   FMLA_DEVICE int load(const StagedTile& tile, const Token& token, uint32_t present) {
     const uint32_t rows = tile.address(warp_ * kWarpTokens);
     gather_scales<Storage>(rows, token);
-    if constexpr (Source::kMayHaveBoxes) {
-      if (present == kAllLanes && this->args_.source.boxes) {
-#pragma unroll
-        for (int first = 0; first < kWarpTokens; first += 8) {
-          this->template load_box<kUpper>(token, first, rows + first * kStagedTokenBytes);
-        }
-        return kWarpTokens * kStagedTokenBytes;
-      }
-    }
-    if (present != kAllLanes || any_lane(reinterpret_cast<uintptr_t>(token.address) % 16)) {
-      gather_bytes<Storage, 0, Storage::kBytes>(rows, token, present);
-      return 0;
-    }
-#pragma unroll
-    for (int row = 0; row < kWarpTokens; ++row) {
-      const std::byte* const source = pointer_from_lane(token.address, row);
-      if (elect_lane()) {
-        copy_bulk(rows + row * kStagedTokenBytes, source, Storage::kBytes,
-                  this->template filled<kUpper>(), this->args_.policy);
-      }
-    }
-    return kWarpTokens * Storage::kBytes;
+    return stage_bytes<Storage::kBytes>(rows, token, present, this->template filled<kUpper>());
   }
 };
 

@@ -74,11 +74,11 @@ FMLA_DEVICE Cut likely_beginning(const LoopArguments<Source>& args, BlockMemory<
 }
 
 // The value warps have nothing to do yet, and ask for the first tokens before the loader can.
+// That pays only in the narrow loop, and where the copy engine is not needed for every token.
 template <class Loop, class Source>
 FMLA_DEVICE void prefetch_first_tokens(const LoopArguments<Source>& args,
                                        BlockMemory<Loop>& memory) {
-  using Storage = typename Loop::Storage;
-  constexpr int kEach = (Storage::kEncoded ? 2 : 1) * kTileTokens / kValueWarps;
+  constexpr int kEach = kTileTokens / kValueWarps;
   const Cut cut = likely_beginning(args, memory);
   if (cut.request < 0 || cut.request >= args.sharing.requests || lane_id() >= kEach) return;
   const Segment segment = args.source.segment(cut.request);
@@ -87,7 +87,7 @@ FMLA_DEVICE void prefetch_first_tokens(const LoopArguments<Source>& args,
   if (index >= max(segment.length, 0)) return;
   const int entry = load_global(args.source.entry(segment, index));
   const Token token = args.source.locate(segment, index, entry, memory.place.cache_head);
-  if (token.present) prefetch_bytes(token.address, Storage::kBytes);
+  if (token.present) prefetch_bytes(token.address, Loop::Storage::kBytes, args.policy);
 }
 
 }  // namespace fmla

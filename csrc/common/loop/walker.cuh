@@ -13,8 +13,6 @@ class Walker {
       : args_(arguments), memory_(memory), warp_(warp_id() % kGroupWarps) {}
 
  protected:
-  static constexpr int kCopyArrivals = kGroupThreads + kGroupWarps;
-
   FMLA_DEVICE void start() {
     request_ = uniform(memory_.share.begin.request);
     enter(uniform(memory_.share.begin.tile));
@@ -96,19 +94,22 @@ class Walker {
 
   // Has the copy engine fetch eight of the warp's tokens, which lie together.
   template <Half kHalf>
-  FMLA_DEVICE void load_box(const Token& token, int first, uint32_t target) {
+  FMLA_DEVICE void load_box(const Token& token, int first, uint32_t target, const Barrier& landed) {
     const BoxOrigin origin{from_lane(token.offset, first), memory_.place.cache_head,
                            from_lane(token.page, first)};
-    if (elect_lane())
-      copy_box(target, args_.source.maps[kHalf], origin, filled<kHalf>(), args_.policy);
+    if (elect_lane()) copy_box(target, args_.source.maps[kHalf], origin, landed, args_.policy);
   }
 
   // Arrives once each thread's copies have landed, and the warp's bytes from the copy engine.
+  static FMLA_DEVICE void announce(Barrier& landed, int engine_bytes) {
+    landed.arrive_after_copies();
+    sync_warp();
+    if (elect_lane()) landed.arrive_expecting(engine_bytes);
+  }
+
   template <Half kHalf>
   FMLA_DEVICE void hand_over_copies(int engine_bytes) {
-    filled<kHalf>().arrive_after_copies();
-    sync_warp();
-    if (elect_lane()) filled<kHalf>().arrive_expecting(engine_bytes);
+    announce(filled<kHalf>(), engine_bytes);
     cursor<kHalf>().advance();
   }
 

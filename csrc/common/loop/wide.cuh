@@ -30,6 +30,8 @@ struct Wide : WideLayout {
 
   struct StagesWithStaging : SlabStages<kUpperStages> {
     StagedTile staging;
+    // Float16 scale / unit, and what that lacks, by scale and token.
+    uint32_t factors[V4::kScales][kTileTokens];
     int4 exponents[kLowerStages];  // of the largest number that each loader warp has
   };
   using Stages = std::conditional_t<Storage::kEncoded, StagesWithStaging, SlabStages<kUpperStages>>;

@@ -20,7 +20,7 @@ from ...params import (
     SparsePrefillParams,
 )
 from . import launch, paged
-from .even import evened
+from .even import evened, unsplit_if_short
 
 
 class Target(NamedTuple):
@@ -133,8 +133,7 @@ def describe(params: Params) -> str:
     loop = f"{kind} loop of {block} rows"
     if not isinstance(params, MlaDecodeParams | SparseDecodeParams):
         return f"{loop}, no splits"
-    if isinstance(params, SparseDecodeParams):
-        params = evened(params)
+    params = evened(params) if isinstance(params, SparseDecodeParams) else unsplit_if_short(params)
     parts = params.sharing.parts
     splits = "fixed splits" if params.cutting else "splits" if params.split else "no splits"
     return f"{loop}, {parts} parts, {splits if parts > 1 else 'no splits'}"

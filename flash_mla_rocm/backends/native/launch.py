@@ -20,7 +20,7 @@ from ...params import (
     SparsePrefillParams,
     sharing,
 )
-from .even import evened
+from .even import evened, unsplit_if_short
 
 VALUE_WIDTH = 512
 _DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float8_e4m3fn: 2, torch.float8_e4m3fnuz: 3}
@@ -168,7 +168,7 @@ class Launch:
             starts,
             causal,
             timeline.struct(),
-            *self._sharing(params, lengths.shape[0], s_q * h_q // h_kv, h_kv),
+            *self._sharing(unsplit_if_short(params), lengths.shape[0], s_q * h_q // h_kv, h_kv),
         )
         return target, struct
 

@@ -1,0 +1,143 @@
+// The wide loop's loader for 8-bit and packed caches. It stages a tile's codes for the value warps
+// to expand. Of a packed tile it also works out the factors, and converts the bfloat16 channels.
+#pragma once
+
+#include "common/loop/stager.cuh"
+
+namespace fmla {
+
+template <class Loop, class Source>
+class Scaler : Stager<Loop, Source> {
+  using Base = Stager<Loop, Source>;
+  using Base::args_, Base::memory_, Base::warp_, Base::upper_, Base::lower_;
+  using Storage = typename Loop::Storage;
+
+ public:
+  using Base::Base;
+  static constexpr int kArrivals = 2 * kGroupArrivals;  // its own, and a value warpgroup's
+
+  FMLA_DEVICE void run() {
+    this->start();
+    if (!this->more()) return;
+    int request = this->request_;
+    load_queries(request);
+    uint32_t present;
+    Token token = this->take(memory_.ring.note(0), present);
+
+    for (bool new_request = false;;) {
+      stage(token, present);
+      if (new_request) load_queries(++request);
+      settle_unit();
+      memory_.ring.staged.arrive_for_warp();
+
+      const bool more = this->more();
+      new_request = this->request_ != request;
+      token = {}, present = 0;  // frees their registers
+      if (more) token = this->take(memory_.ring.note(lower_.count + 1), present);
+      this->template wait_for_stage<kUpper>();
+      if constexpr (Storage::kBlockScaled) convert_rope();
+      hand_over(1);
+      lower_.advance();
+
+      if (!more) return;
+    }
+  }
+
+ private:
+  FMLA_DEVICE void load_queries(int request) {
+    const QueryRows<Loop> rows = this->query_rows(request);
+    if (lower_.count > 0) rows.prefetch();
+    this->template wait_for_stage<kUpper>();
+    this->wait_for_query_buffer(request);
+    rows.template load<kUpper>(memory_.upper[upper_.stage()]);
+    rows.template load<kLower>(memory_.buffers.lower_queries[0]);
+    memory_.ring.queries_filled.arrive_after_copies();
+    hand_over(2);
+    if constexpr (Storage::kBlockScaled) unit_ = unit_exponent(-127);
+  }
+
+  FMLA_DEVICE void hand_over(int groups) {
+    this->template filled<kUpper>().arrive_for_warp(groups);
+    upper_.advance();
+  }
+
+  FMLA_DEVICE uint32_t staged(int row) const {
+    return memory_.staging.address(warp_ * kWarpTokens + row);
+  }
+
+  // Only this warp reads its tokens' trailers, so those need not wait for the value warps.
+  FMLA_DEVICE void stage(const Token& token, uint32_t present) {
+    if constexpr (Storage::kBlockScaled) {
+      gather_bytes<Storage, Storage::kCodeBytes, Storage::kBytes>(staged(0), token, present);
+      gather_scales<Storage>(staged(0), token);
+      commit_copies();
+    }
+    Barrier& landed = memory_.ring.staged;
+    memory_.ring.expanded.wait(lower_.count % 2 ^ 1);
+    this->announce(
+        landed, this->template stage_bytes<Storage::kCodeBytes>(staged(0), token, present, landed));
+  }
+
+  FMLA_DEVICE void settle_unit() {
+    const int previous_unit = unit_;
+    if constexpr (Storage::kBlockScaled) write_factors();
+    if (threadIdx.x % kGroupThreads == 0) {
+      TileNote& note = memory_.ring.note(lower_.count);
+      note.unit = power_of_two(unit_);
+      note.unit_change = power_of_two(previous_unit - unit_);
+    }
+  }
+
+  // Also raises the unit until the whole tile fits float16. Within a segment it never falls, so
+  // what has been summed only ever shrinks.
+  FMLA_DEVICE void write_factors() {
+    wait_copies<0>();
+    sync_warp();
+    const int row = fresh_lane_id() % kWarpTokens;
+    float scales[Storage::kScales];
+    Storage::read_scales(staged(row), scales);
+    uint32_t largest_rope = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) largest_rope = largest_pair(largest_rope, rope_piece(i));
+    int4& exponents = memory_.exponents[lower_.stage()];
+    reinterpret_cast<int*>(&exponents)[warp_] =
+        max_over_warp(max(exponent_of_codes<Storage>(scales), exponent_above_pair(largest_rope)));
+    sync_load_group();
+    unit_ = max(unit_, unit_exponent(largest_of(exponents)));
+    if (fresh_lane_id() >= kWarpTokens) return;
+#pragma unroll
+    for (int i = 0; i < Storage::kScales; ++i) {
+      const float factor = scales[i] * power_of_two(-unit_);
+      const float rounded = Float16::unpack(Float16::pack(factor, 0)).x;
+      memory_.factors[i][warp_ * kWarpTokens + row] =
+          Float16::pack(factor, Storage::kScalesArePowersOfTwo ? factor : factor - rounded);
+    }
+  }
+
+  // The two lanes of a token take turns, 16 channels at a time.
+  static FMLA_DEVICE int piece_of(int i) {
+    return i / 2 * 4 + fresh_lane_id() / kWarpTokens * 2 + i % 2;
+  }
+
+  FMLA_DEVICE uint4 rope_piece(int i) const {
+    return load_shared(staged(fresh_lane_id() % kWarpTokens) + Storage::kRopeAt + piece_of(i) * 16);
+  }
+
+  FMLA_DEVICE void convert_rope() {
+    const auto target = this->template slab<kUpper>().view(Storage::kCodeChunks - kHalfChunks);
+    const int row = warp_ * kWarpTokens + fresh_lane_id() % kWarpTokens;
+#pragma unroll 1
+    for (int first = 0; first < 4; first += 2) {
+      const uint4 pieces[] = {rope_piece(first), rope_piece(first + 1)};
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        store_shared(target.piece(row, piece_of(first + i)),
+                     to_float16(pieces[i], power_of_two(-unit_)));
+      }
+    }
+  }
+
+  int unit_ = 0;  // the exponent of the unit that expanded numbers count
+};
+
+}  // namespace fmla
