@@ -43,17 +43,20 @@ def _cutting(shortest: int, longest: int, most: int, parts: int, tokens: int) ->
     return cutting._replace(most=cutting.pieces(-(-max(tokens, 1) // TILE_TOKENS)))
 
 
-def latent_cutting(rows: int, cache: Cache, parts: int, tokens: int) -> Cutting:
+def latent_cutting(
+    rows: int, cache: Cache, parts: int, tokens: int, gathered: bool = False
+) -> Cutting:
     """Beginning a piece and merging it cost more with more rows, so those have longer pieces.
 
-    Only for the fewest rows over a 16-bit cache does the wait for memory hide those costs.
+    Only for the fewest rows over a 16-bit cache does the wait for memory hide those costs. Tokens
+    that are `gathered` come in short lists, which must be cut sooner to fill the processors.
     """
     rows = _padded_rows(max(rows, 1))
     most = max(2048 // (rows * cache.data.shape[2]), 8)
     if rows > BLOCK_ROWS:
         return _cutting(32, 48, most, parts, tokens)
     hidden = rows == 16 and cache.data.element_size() == 2
-    return _cutting(16, 24 if hidden else 48, most, parts, tokens)
+    return _cutting(8 if gathered else 16, 24 if hidden else 48, most, parts, tokens)
 
 
 def paged_cutting(cache_heads: int, processors: int, tokens: int) -> Cutting:

@@ -64,7 +64,9 @@ def sparse_decode(
     params = SparseDecodeParams(q, selections, sink, scale, cut, plan, split, out, lse)
     if call.tile_scheduler_metadata is INVARIANT:
         listed = sum(each.indices.shape[2] for each in selections)
-        cutting = invariance.latent_cutting(h_q, selections[0].cache, cut.parts, listed)
+        cutting = invariance.latent_cutting(
+            h_q, selections[0].cache, cut.parts, listed, gathered=True
+        )
         params = params._replace(cutting=cutting)
     if b and s_q and h_q:
         backends.run(params)

@@ -104,6 +104,14 @@ def test_sparse(backend, kv_format, h_q):
     check_latent(case.with_every_option().but(main=main), sizes)
 
 
+@pytest.mark.parametrize("kv_format, h_q, topk", [("v4", 16, 640), ("v32", 64, 2100)])
+def test_sparse_queries_of_one_length(native_backend, kv_format, h_q, topk):
+    """A few of them are halved with no listing, and many with one."""
+    sizes = Sizes(native_backend)
+    case = make_sparse(native_backend.device, kv_format, b=sizes.b, h_q=h_q, topk=topk)
+    check_latent(case.with_sink(), sizes)
+
+
 def attend_pages(case, call):
     """`(out, lse)`, with zeros for the lse that Hygon's call lacks."""
     if call == "batch":

@@ -46,6 +46,13 @@ def test_the_plan_stands_where_processors_would_idle_or_lengths_differ():
         assert evened(params) is params
 
 
+@pytest.mark.parametrize(
+    ("b", "topk", "split"), [(8, 128, False), (85, 190, False), (3, 190, True)]
+)
+def test_queries_of_a_few_tiles_stay_whole(b, topk, split):
+    assert evened(params_of(sparse(b, topk))).split == split
+
+
 @narrow_and_wide
 @each("pieces", [1, 2, 3, 4])
 @each("topk", [1100, 2048])
