@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from ...formats import Cache, Format, Packed
+from ...checks import INT32_MAX
+from ...formats import E4M3, Cache, Format, Number, Packed
 from .storage import Stored
+from .tiles import widens_fp8
 
 
 class Launch(NamedTuple):
@@ -40,7 +42,8 @@ def strides(tensor: Tensor) -> list[int]:
     ]
 
 
-def stored(cache: Cache) -> Stored:
+def stored(cache: Cache, arch: str = "") -> Stored:
+    """With an `arch`, it is only for reading there."""
     data, form = cache
     _, page_size, h_kv, width = data.shape
     page_stride, token_stride, head_stride, channel_stride = data.stride()
@@ -58,22 +61,28 @@ def stored(cache: Cache) -> Stored:
         head_stride if h_kv > 1 else 0,
         channel_stride,
         scales_offset,
-        *_layout(form, width),
+        *_layout(form, width, arch),
     )
 
 
+def code_of(number: Number, arch: str) -> str:
+    return "float8e4nv" if number is E4M3 and widens_fp8(arch) else number.name
+
+
 @lru_cache(maxsize=256)
-def _layout(form: Format, width: int) -> tuple[tl.constexpr, ...]:
+def _layout(form: Format, width: int, arch: str) -> tuple[tl.constexpr, ...]:
     """The fields of `Stored` from `scales_stride` on."""
     fields: tuple[int | str, ...]
     if isinstance(form, Packed):
         body, rope = form.body, form.rope
         fields = (
             form.token_bytes - form.data_row_bytes,
-            *(body.number.name, body.size),
+            *(code_of(body.number, arch), body.size),
             *(form.group, form.scales.number.name, form.scale_interleave),
             *((rope.number.name, rope.size, rope.offset) if rope else ("", 0, 0)),
+            body.size,
         )
     else:
-        fields = (0, form.number.name, width, 0, "", 1, "", 0, 0)
+        widened = INT32_MAX if form.number.bits == 8 else 0
+        fields = (0, code_of(form.number, arch), width, 0, "", 1, "", 0, 0, widened)
     return tuple(map(tl.constexpr, fields))

@@ -6,13 +6,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .codecs import decode, encode
+from .codecs import convert, decode, encode
 from .storage import (
     Stored,
     Tokens,
     load_channels,
     load_optional,
-    read,
+    read_codes,
+    read_scales,
+    read_tail,
     scale_pointers,
     tail_starts,
     token_starts,
@@ -174,12 +176,13 @@ def read_cache_kernel(
     present = slots < count
     tokens = _at_slots(slots, page_size, present)
     starts = out + slots * (cache.numbers + cache.tail)
-    body = read(cache, tokens, blocks.numbers, 0, cache.numbers, tl.bfloat16)
-    _store_channels(starts, 1, present, body.to(tl.bfloat16), cache.numbers)
+    codes = read_codes(cache, tokens, blocks.numbers, 0, cache.numbers).to(tl.float32)
+    scales = read_scales(cache, tokens, blocks.numbers, 0)
+    body = tl.reshape(codes, [blocks.tokens, scales.shape[1], cache.group]) * scales[:, :, None]
+    body = tl.reshape(body, codes.shape).to(tl.bfloat16)
+    _store_channels(starts, 1, present, body, cache.numbers)
     if cache.tail > 0:
-        tail = read(
-            cache, tokens, blocks.tail, cache.numbers, cache.numbers + cache.tail, tl.bfloat16
-        )
+        tail = convert(read_tail(cache, tokens, blocks.tail), tl.bfloat16)
         _store_channels(starts + cache.numbers, 1, present, tail, cache.tail)
 
 

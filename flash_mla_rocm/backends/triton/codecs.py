@@ -1,7 +1,7 @@
 """Numbers to and from their bits. A code is the name of a `Number` of formats.py.
 
-All is done with integer operations. Triton's own FP8 types differ between targets in whether they
-exist and in how they round, and this way every GPU runs the same code.
+Triton's own FP8 types differ between targets in whether they exist and in how they round, so all is
+done with integer operations. Only the code `float8e4nv` is e4m3fn that the hardware widens.
 """
 
 import triton
@@ -34,6 +34,8 @@ def decode(stored: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
             values = tl.where((stored & 0x7F) == 0x7F, float("nan"), values * 256.0)
         else:
             values = tl.where(stored == 0x80, float("nan"), values * 128.0)
+    elif CODE == "float8e4nv":
+        values = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     elif CODE == "e5m2":
         values = _half(stored.to(tl.int16) << 8)
     elif CODE == "e2m1":

@@ -28,6 +28,7 @@ class Scratch(NamedTuple):
     weighted: Tensor  # float32 [slots, rows, chunks, CHUNK]
     statistics: Tensor  # float32 [slots, rows, 2]: maximum and sum
     records: Tensor  # int32 [programs, 2, RECORD_FIELDS]
+    queries: Tensor  # float16 [programs, rows, channels]; see bands.py
     chunks: tl.constexpr
 
 
@@ -70,9 +71,10 @@ def _store_piece(
         tl.store(record + field, piece[field])
 
     rows = slot * shape.rows + tl.arange(0, shape.rows)
-    channels = tl.arange(0, shape.value_padded)[None, :]
-    pointers = scratch.weighted + rows[:, None] * (scratch.chunks * _CHUNK) + channels
-    tl.store(pointers, weighted, mask=live[:, None] & (channels < shape.value))
+    for band in tl.static_range(len(weighted)):
+        channels = band * shape.band + tl.arange(0, shape.band)[None, :]
+        pointers = scratch.weighted + rows[:, None] * (scratch.chunks * _CHUNK) + channels
+        tl.store(pointers, weighted[band], mask=live[:, None] & (channels < shape.value))
     tl.store(scratch.statistics + rows * 2, peak, mask=live)
     tl.store(scratch.statistics + rows * 2 + 1, mass, mask=live)
 
@@ -95,15 +97,21 @@ def deliver(
     gain: tl.tensor,
     shape: Shape,
 ) -> None:
-    """Writes the results of a request that lies wholly in `share`, and otherwise its piece."""
+    """Writes the results of a request that lies wholly in `share`, and otherwise its piece.
+
+    `state.weighted` is a tuple of bands.
+    """
     rows = rows_of(heads, request, block, tl.arange(0, shape.rows), shape)
     if shape.longest > 0:
         whole = turn.pieces == 1
     else:
         whole = (split == 0) | ((origin >= share.begin) & (origin + tiles <= share.end))
     if whole:
-        channels = tl.arange(0, shape.value_padded)[None, :]
-        store_results(state, out, statistics, rows, channels, rows.live, gain, shape)
+        for band in tl.static_range(len(state.weighted)):
+            channels = band * shape.band + tl.arange(0, shape.band)[None, :]
+            part = softmax.State(state.weighted[band], state.peak, state.mass)
+            leading = rows.live & (band == 0)
+            store_results(part, out, statistics, rows, channels, leading, gain, shape)
     else:
         if shape.longest > 0:
             number = request * heads.blocks + tl.program_id(0) % heads.blocks

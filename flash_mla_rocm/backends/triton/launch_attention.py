@@ -23,7 +23,7 @@ from .mla import mla_decode_kernel
 from .rows import Shape, Strided
 from .softmax import Scale, factor_scale
 from .sparse import sparse_kernel
-from .tiles import CHUNK, RECORD_FIELDS, Keys, Tiles, chunks, padded
+from .tiles import CHUNK, RECORD_FIELDS, Keys, Tiles, band_of, chunks, padded, parked_channels
 from .work import Work, work_of
 
 MAX_LENGTH = INT32_MAX - TILE_TOKENS  # the loop counts tokens in 32 bits, a step at a time
@@ -51,7 +51,7 @@ def dense(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
     query_starts = (ragged.query_starts, params.out.shape[1]) if ragged else (lengths, 0)
     rows = RowTensors(params.q_parts(), params.out, decode_lse(params.lse), None, 1, query_starts)
     arguments = (
-        stored(params.cache),
+        stored(params.cache, gpu.arch),
         *(table, *table.stride(), min(table.shape[1], INT32_MAX)),
         *(min(pages, INT32_MAX), page_size, min(table.shape[1] * page_size, MAX_LENGTH)),
         *(lengths, ragged.page_starts if ragged else lengths, *query_starts),
@@ -62,7 +62,14 @@ def dense(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
         page_size % work.tiles.tokens == 0,
     )
     scale = factor_scale(params.scale, params.logit_cap)
-    shape = shape_of(work.tiles, work.keys, params.q.dtype, params.out.dtype, params.logit_cap > 0)
+    shape = shape_of(
+        work.tiles,
+        work.keys,
+        band_of(work.keys),
+        params.q.dtype,
+        params.out.dtype,
+        params.logit_cap > 0,
+    )
     return attention(mla_decode_kernel, work, rows, scale, shape, arguments)
 
 
@@ -80,18 +87,18 @@ def sparse(params: SparseDecodeParams | SparsePrefillParams, gpu: Hardware) -> l
     arguments = (
         *optional(params.sink, params.lse),
         *(max_logits, int(prefill)),
-        *_selection(selections[0]),
-        *_selection(selections[-1]),
+        *_selection(selections[0], gpu),
+        *_selection(selections[-1], gpu),
         len(selections) > 1,
     )
-    shape = shape_of(work.tiles, work.keys, q.dtype, out.dtype, False)
+    shape = shape_of(work.tiles, work.keys, band_of(work.keys), q.dtype, out.dtype, False)
     return attention(sparse_kernel, work, rows, factor_scale(params.scale), shape, arguments)
 
 
-def _selection(selection: Selection) -> tuple[Any, ...]:
+def _selection(selection: Selection, gpu: Hardware) -> tuple[Any, ...]:
     cache, indices, lengths = selection
     return (
-        stored(cache),
+        stored(cache, gpu.arch),
         *(indices, *indices.stride()),
         *(min(cache.slots, INT32_MAX), max(cache.data.shape[1], 1)),
         *(*optional(lengths, indices), indices.shape[2]),
@@ -150,11 +157,20 @@ def _output_shape(rows: int, d_v: int) -> Shape:
 
 
 @lru_cache(maxsize=256)
-def shape_of(tiles: Tiles, keys: Keys, q: torch.dtype, out: torch.dtype, capped: bool) -> Shape:
+def shape_of(
+    tiles: Tiles, keys: Keys, band: int, q: torch.dtype, out: torch.dtype, capped: bool
+) -> Shape:
     rest = keys.d - keys.d_v
     dtype = tl.float16 if out == torch.float16 else tl.bfloat16
-    sizes = (tiles.rows, keys.d_v, padded(keys.d_v), tiles.tokens, rest, padded(rest))
-    options = (dtype, _QUERY_FORMATS[q].number.name, capped, tiles.split_once)
+    sizes = (tiles.rows, keys.d_v, band, tiles.tokens, rest, padded(rest))
+    options = (
+        dtype,
+        _QUERY_FORMATS[q].number.name,
+        capped,
+        tiles.stages,
+        tiles.fenced,
+        parked_channels(tiles, keys),
+    )
     return Shape(*map(tl.constexpr, (*sizes, *options)))
 
 
@@ -162,9 +178,11 @@ def _scratch(like: Tensor, work: Work, slots: int, records: int) -> Scratch:
     # With a cutting, no program owns the record of a request that stays whole.
     new_records = like.new_zeros if work.cutting else like.new_empty
     rows, row_chunks = slots * work.tiles.rows, chunks(work.keys.d_v)
+    parked = parked_channels(work.tiles, work.keys)
     return Scratch(
         like.new_empty(rows * row_chunks * CHUNK),
         like.new_empty(rows * 2),
         new_records(records * RECORD_FIELDS, dtype=torch.int32),
+        like.new_empty(work.grid.programs * work.tiles.rows * parked, dtype=torch.float16),
         tl.constexpr(row_chunks),
     )

@@ -14,7 +14,7 @@ from ...device import Hardware
 from ...formats import Pages
 from ...params import PagedAttentionParams, PageTable, WritePagesParams
 from . import variants
-from .arguments import Launch, optional, strides
+from .arguments import Launch, code_of, optional, strides
 from .launch_attention import MAX_LENGTH, RowTensors, attention, decode_lse, shape_of
 from .launch_caches import source_of
 from .paged import paged_kernel
@@ -55,8 +55,8 @@ def attend(params: PagedAttentionParams, gpu: Hardware) -> list[Launch]:
     )
     together = 1 if keys.page_size % _TOGETHER else _TOGETHER
     arguments = (
-        *_pages(keys, together, lse),
-        *_pages(values, together, lse),
+        *_pages(keys, together, lse, gpu.arch),
+        *_pages(values, together, lse, gpu.arch),
         *_table(params.table, keys, any_ints),
         *(*query_starts, _search(work, starts is not None)),
         *(INT32_MAX if reach < 0 else reach for reach in (scoring.left, scoring.right)),
@@ -71,7 +71,7 @@ def attend(params: PagedAttentionParams, gpu: Hardware) -> list[Launch]:
     if not _PIPELINES_TOKEN_RUNS and any(layout.along_tokens.value for layout in layouts):
         work = work._replace(tiles=work.tiles._replace(stages=1))
     widths = Keys(values.channels + keys.channels - front, values.channels)
-    shape = shape_of(work.tiles, widths, q.dtype, q.dtype, scoring.cap > 0)
+    shape = shape_of(work.tiles, widths, padded(values.channels), q.dtype, q.dtype, scoring.cap > 0)
     return attention(paged_kernel, work, rows, scale, shape, arguments)
 
 
@@ -119,11 +119,14 @@ def _has_token_scales(pages: Pages) -> bool:
     return pages.scale is not None and any(strides(pages.scale)[:2])
 
 
-def _pages(pages: Pages, together: int, any_floats: Tensor) -> tuple[Any, ...]:
+def _pages(pages: Pages, together: int, any_floats: Tensor, arch: str = "") -> tuple[Any, ...]:
     """A `Layout`, and the fields of `Scales`."""
     data, form, scale = pages
     layout = Layout(
-        data, *_layout(data.shape[2], *data.shape[4:], together, form.number.name, *strides(data))
+        data,
+        *_layout(
+            data.shape[2], *data.shape[4:], together, code_of(form.number, arch), *strides(data)
+        ),
     )
     if scale is None or not scale.numel():
         return layout, any_floats, 0, 0, -1

@@ -6,14 +6,13 @@ import triton
 import triton.language as tl
 
 from . import softmax
-from .rows import Rows, Shape, Strided, load_query
-from .storage import Stored, Tokens, read
+from .bands import load_queries, read_keys, unit_for
+from .rows import Rows, Shape, Strided
+from .storage import Stored, Tokens
 from .tokens import Ids
 
-
-class Queries(NamedTuple):
-    value: tl.tensor  # [rows, value_padded]: the channels that meet the value
-    rest: tl.tensor  # [rows, rest_padded]; unused if a key has no more channels
+_HEADROOM = tl.constexpr(2.0**8)  # of widened bands' weights, so that small ones do not underflow
+_CAN_KEEP_IN_LOOP = tl.constexpr(not triton.__version__.startswith("3.4."))
 
 
 class Run(NamedTuple):
@@ -23,84 +22,136 @@ class Run(NamedTuple):
     last_visible: tl.tensor  # [rows]: the last token that each sees
 
 
-@triton.jit
-def load_queries(q_value: Strided, q_rest: Strided, rows: Rows, shape: Shape) -> Queries:
-    value = load_query(q_value, rows, shape.value_padded, shape.value, shape)
-    rest = value
-    if shape.rest > 0:
-        rest = load_query(q_rest, rows, shape.rest_padded, shape.rest, shape)
-    return Queries(value, rest)
+class _Sums(NamedTuple):
+    weighted: tuple[tl.tensor, ...]
+    peak: tl.tensor
+    mass: tl.tensor  # by token too, if registers allow: warps must meet to add those up
+    unit: tl.tensor  # of the keys; widened bands of `weighted` count this over _HEADROOM
+    faults: tl.tensor  # [tokens]
 
 
 @triton.jit
-def _operand(term: tl.tensor, shape: Shape) -> tl.tensor:
-    """The same numbers. Triton repeats elementwise work in each warp that needs its result, but
-    not past a reduction, even of one element."""
-    if shape.split_once:
-        bits = term.to(tl.int16, bitcast=True)
-        term = tl.xor_sum(bits[:, :, None], 2).to(term.dtype, bitcast=True)
-    return term
+def begin(shape: Shape) -> softmax.State:
+    """The state of rows that have seen no key. Here, `weighted` is a tuple of bands."""
+    zeros, peak, mass = softmax.begin(shape.rows, shape.band)
+    bands = ()
+    for _ in tl.static_range(0, shape.value, shape.band):
+        bands += (zeros,)
+    return softmax.State(bands, peak, mass)
 
 
 @triton.jit
-def _accumulate(
-    left: tl.tensor, right: tl.tensor, total: tl.tensor, shape: Shape, TRANSPOSE: tl.constexpr
-) -> tl.tensor:
-    """Adds the product of a 16-bit `left` and of `right`, or its transpose, to `total`.
-
-    A float32 `right` is taken as two 16-bit terms. One bfloat16 would lose more than the output's
-    own rounding does.
-    """
-    high = right.to(left.dtype)
-    term = _operand(high, shape) if right.dtype == tl.float32 else high
-    total = tl.dot(left, tl.trans(term) if TRANSPOSE else term, total)
-    if right.dtype == tl.float32:
-        low = _operand((right - high.to(tl.float32)).to(left.dtype), shape)
-        total = tl.dot(left, tl.trans(low) if TRANSPOSE else low, total)
-    return total
+def scaled(bands: "tuple[tl.tensor, ...]", factor: tl.tensor) -> tuple[tl.tensor, ...]:
+    products = ()
+    for band in tl.static_range(len(bands)):
+        products += (bands[band] * factor,)
+    return products
 
 
 @triton.jit
-def attend(
-    state: softmax.State,
-    queries: Queries,
+def _recount(
+    bands: "tuple[tl.tensor, ...]", factor: tl.tensor, cache: Stored, shape: Shape
+) -> tuple[tl.tensor, ...]:
+    """Scales the widened bands alone."""
+    products = ()
+    for band in tl.static_range(len(bands)):
+        products += (bands[band] * factor if band * shape.band < cache.widened else bands[band],)
+    return products
+
+
+@triton.jit
+def _step(
+    sums: _Sums,
+    step: tl.tensor,
+    queries: "tuple[tl.tensor, ...]",
+    query_unit: tl.tensor,
     run: Run,
     ids: Ids,
     cache: Stored,
     scale: softmax.Scale,
     shape: Shape,
     LOCATE: tl.constexpr,
+) -> _Sums:
+    weighted, peak, mass, unit, faults = sums
+    first = run.begin + shape.tokens * step
+    page, place, present, faulty = LOCATE(ids, first, run.stop, shape.tokens)
+    faults |= faulty.to(tl.int32)
+    earlier_unit = unit
+    keys, owed, unit = read_keys(cache, Tokens(run.cache_head, page, place, present), unit, shape)
+
+    # Where one product visibly feeds another, Triton has both warpgroups repeat the first. The
+    # subtraction and the condition hide that from it.
+    scores = tl.zeros([shape.rows, shape.tokens], tl.float32)
+    for band in tl.static_range(len(keys)):
+        factor = -owed[band] if band < len(owed) else -1.0
+        scores -= tl.dot(queries[band], tl.trans(keys[band])) * factor
+        if band * shape.band < cache.widened:
+            if band + 1 == len(keys) or (band + 1) * shape.band >= cache.widened:
+                scores *= query_unit[:, None] * unit
+    if scale.factor != 1:
+        scores *= scale.factor
+    if shape.capped:
+        scores = softmax.tanh(scores)
+    numbers = first + tl.arange(0, shape.tokens)
+    visible = present[None, :] & (numbers[None, :] <= run.last_visible[:, None])
+    scores = tl.where(visible, scores, float("-inf"))
+    weights, decay, peak = softmax.weigh(scores, peak, scale.gain)
+    mass *= decay[:, None]
+    mass += weights if mass.shape[1] > 1 else tl.sum(weights, 1)[:, None]
+
+    added = ()
+    for band in tl.static_range(len(weighted)):
+        factor, operand = decay, weights
+        if band * shape.band < cache.widened:
+            factor, operand = decay * (earlier_unit / unit), weights * _HEADROOM
+        if band < len(owed):
+            operand *= owed[band]
+        operand = operand.to(keys[band].dtype)
+        added += (tl.dot(operand, keys[band], weighted[band] * factor[:, None]),)
+    return _Sums(added, peak, mass, unit, faults)
+
+
+@triton.jit
+def attend(
+    state: softmax.State,
+    q_value: Strided,
+    q_rest: Strided,
+    rows: Rows,
+    room: tl.tensor,
+    run: Run,
+    ids: Ids,
+    cache: Stored,
+    scale: softmax.Scale,
+    shape: Shape,
+    LOCATE: tl.constexpr,
+    CONTINUES: tl.constexpr = False,
 ) -> softmax.State:
     """Takes more tokens into `state`. Its sum becomes NaN if any showed a caller's error.
 
-    `LOCATE`, one of the functions in tokens.py, finds them from `ids`.
+    `LOCATE`, one of the functions in tokens.py, finds them from `ids`. Unless it `CONTINUES`, the
+    state is empty.
     """
-    weighted, peak, mass = state
-    faults = tl.zeros([shape.tokens], tl.int32)
+    queries, query_unit = load_queries(q_value, q_rest, rows, room, cache, shape)
+    weighted, peak, _ = state
+    COLUMNS: tl.constexpr = 1 if cache.scale_code == "float32" else shape.tokens
+    mass = tl.where(tl.arange(0, COLUMNS)[None, :] == 0, state.mass[:, None], 0.0)
+    unit = unit_for(tl.zeros([], tl.float32)) if cache.group > 0 else tl.full([], 1.0, tl.float32)
+    if CONTINUES:
+        if cache.group > 0:  # the earlier sums must not overflow in it
+            for band in tl.static_range(len(weighted)):
+                unit = tl.maximum(unit, unit_for(tl.max(tl.abs(weighted[band])) * 2.0**-60))
+        weighted = _recount(weighted, _HEADROOM / unit, cache, shape)
 
-    for step in range(tl.cdiv(run.stop - run.begin, shape.tokens)):
-        first = run.begin + shape.tokens * step
-        page, place, present, faulty = LOCATE(ids, first, run.stop, shape.tokens)
-        faults |= faulty.to(tl.int32)
-        tokens = Tokens(run.cache_head, page, place, present)
-        values = read(cache, tokens, shape.value_padded, 0, shape.value, shape.dtype)
-        scores = tl.zeros([shape.rows, shape.tokens], tl.float32)
-        scores = _accumulate(queries.value, values, scores, shape, True)
-        if shape.rest > 0:
-            rest = read(
-                cache, tokens, shape.rest_padded, shape.value, shape.value + shape.rest, shape.dtype
-            )
-            scores = _accumulate(queries.rest, rest, scores, shape, True)
+    steps = tl.cdiv(run.stop - run.begin, shape.tokens)
+    sums = _Sums(weighted, peak, mass, unit, tl.zeros([shape.tokens], tl.int32))
+    if _CAN_KEEP_IN_LOOP:  # what would be hoisted out of it does not fit the registers
+        for step in tl.range(steps, num_stages=shape.stages, disable_licm=True):
+            sums = _step(sums, step, queries, query_unit, run, ids, cache, scale, shape, LOCATE)
+    else:
+        for step in tl.range(steps, num_stages=shape.stages):
+            sums = _step(sums, step, queries, query_unit, run, ids, cache, scale, shape, LOCATE)
 
-        scores *= scale.factor
-        if shape.capped:
-            scores = softmax.tanh(scores)
-        numbers = first + tl.arange(0, shape.tokens)
-        visible = present[None, :] & (numbers[None, :] <= run.last_visible[:, None])
-        scores = tl.where(visible, scores, float("-inf"))
-        weights, decay, peak = softmax.weigh(scores, peak, scale.gain)
-        mass = mass * decay + tl.sum(weights, 1)
-        weights = weights.to(shape.dtype)
-        weighted = _accumulate(weights, values, weighted * decay[:, None], shape, False)
-
-    return softmax.State(weighted, peak, tl.where(tl.max(faults) > 0, float("nan"), mass))
+    weighted, peak, mass, unit, faults = sums
+    weighted = _recount(weighted, unit / _HEADROOM, cache, shape)
+    total = tl.where(tl.max(faults) > 0, float("nan"), tl.sum(mass, 1))
+    return softmax.State(weighted, peak, total)

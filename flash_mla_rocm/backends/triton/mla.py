@@ -5,9 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from . import softmax
+from . import loop, softmax
 from .combine import RESULT_ARGUMENTS, Scratch, clear_records, deliver
-from .loop import Run, attend, load_queries
 from .pieces import after, turn_at
 from .rows import Heads, Shape, Statistics, Strided, cache_head_of, queries_of, rows_of
 from .schedule import Line, find_share, place_in_grid, planned_request, tiles_of
@@ -127,19 +126,22 @@ def mla_decode_kernel(
             k_factor = load_optional(k_scale, k_scale_stride, request, True, 1.0)
             last_visible = tl.where(causal != 0, length - 1 - rows.later, length)
 
-            weighted, peak, mass = attend(
-                softmax.begin(shape.rows, shape.value_padded),
-                load_queries(q_value, q_rest, rows, shape),
-                Run(cache_head_of(heads, block, shape), begin, stop, last_visible),
+            weighted, peak, mass = loop.attend(
+                loop.begin(shape),
+                q_value,
+                q_rest,
+                rows,
+                scratch.queries,
+                loop.Run(cache_head_of(heads, block, shape), begin, stop, last_visible),
                 Ids(ids, table_column_stride, pages, page_size),
                 cache,
                 softmax.Scale(scale.factor * q_factor * k_factor, scale.gain),
                 shape,
                 LOCATE,
             )
-            state = softmax.State(weighted * k_factor, peak, tl.where(valid, mass, float("nan")))
+            mass = tl.where(valid, mass, float("nan"))
             deliver(
-                state,
+                softmax.State(loop.scaled(weighted, k_factor), peak, mass),
                 share,
                 request,
                 block,

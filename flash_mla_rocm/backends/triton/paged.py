@@ -18,7 +18,6 @@ from .items import (
     item_length,
     visible_from,
 )
-from .loop import Queries
 from .paged_loop import Features, Logits, Span, attend_pages
 from .pages import SCALE_ARGUMENTS, Layout, Scales
 from .pieces import after, turn_at
@@ -136,10 +135,10 @@ def paged_kernel(
         if item.used & turn.taken:
             block = cache_head * blocks_of_a_head(batch) + item.block
             rows = rows_of(heads, item.request, block, tl.arange(0, shape.rows), shape)
-            front = load_query(q_front, rows, features.front_padded, features.front, shape)
+            front = load_query(q_front, rows, features.front_padded, 0, features.front, shape)
             rest = front
             if shape.rest > 0:
-                rest = load_query(q_rest, rows, shape.rest_padded, shape.rest, shape)
+                rest = load_query(q_rest, rows, shape.rest_padded, 0, shape.rest, shape)
 
             begin, stop = turn.begin, turn.stop
             first, last = visible_from(batch.window, item.keys, rows.later)
@@ -158,7 +157,8 @@ def paged_kernel(
                 item.keys,
             )
             weighted, peak, mass = attend_pages(
-                Queries(front, rest),
+                front,
+                rest,
                 span,
                 Ids(listed, ids_column_stride, pages, page_size),
                 keys,
@@ -174,7 +174,9 @@ def paged_kernel(
                 MASK,
             )
             deliver(
-                softmax.State(weighted * v_factor, peak, tl.where(item.valid, mass, float("nan"))),
+                softmax.State(
+                    (weighted * v_factor,), peak, tl.where(item.valid, mass, float("nan"))
+                ),
                 share,
                 item.request,
                 block,

@@ -8,7 +8,6 @@ import triton.language as tl
 
 from ...variant import Place
 from . import softmax
-from .loop import Queries
 from .pages import Layout, Scales, read_pages, scales_at
 from .rows import Shape
 from .storage import Tokens
@@ -90,7 +89,8 @@ def _rescale(
 
 @triton.jit
 def attend_pages(
-    queries: Queries,
+    q_front: tl.tensor,
+    q_rest: tl.tensor,
     span: Span,
     ids: Ids,
     keys: Layout,
@@ -106,7 +106,7 @@ def attend_pages(
     MASK: tl.constexpr,
 ) -> softmax.State:
     """The state after the tokens of `span`. Its sum is NaN if any showed a caller's error."""
-    weighted, peak, mass = softmax.begin(shape.rows, shape.value_padded)
+    weighted, peak, mass = softmax.begin(shape.rows, shape.band)
     unit = tl.zeros([shape.rows], tl.float32)
     faults = tl.zeros([shape.tokens], tl.int32)
 
@@ -121,14 +121,12 @@ def attend_pages(
         tokens = Tokens(span.cache_head, page, place, readable & wanted)
 
         front = read_pages(keys, tokens, readable, features.front_padded, 0, shape.dtype)
-        scores = tl.dot(
-            queries.value, tl.trans(front), tl.zeros([shape.rows, shape.tokens], tl.float32)
-        )
+        scores = tl.dot(q_front, tl.trans(front), tl.zeros([shape.rows, shape.tokens], tl.float32))
         if shape.rest > 0:
             rest = read_pages(
                 keys, tokens, readable, shape.rest_padded, features.front, shape.dtype
             )
-            scores = tl.dot(queries.rest, tl.trans(rest), scores)
+            scores = tl.dot(q_rest, tl.trans(rest), scores)
         if features.key_scales:
             scores *= tl.load(scales_at(key_scales, tokens), tokens.present, 0.0)[None, :]
         scores *= scale.factor
@@ -145,7 +143,7 @@ def attend_pages(
         if features.value_scales:
             weights *= tl.load(scales_at(value_scales, tokens), tokens.present, 0.0)[None, :]
             weights, decay, unit = _rescale(weights, decay, unit)
-        vectors = read_pages(values, tokens, readable, shape.value_padded, 0, shape.dtype)
+        vectors = read_pages(values, tokens, readable, shape.band, 0, shape.dtype)
         weighted = tl.dot(weights.to(shape.dtype), vectors, weighted * decay[:, None])
 
     if features.value_scales:

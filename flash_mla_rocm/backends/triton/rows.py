@@ -30,14 +30,16 @@ class Shape(NamedTuple):
 
     rows: tl.constexpr  # of a block
     value: tl.constexpr
-    value_padded: tl.constexpr
+    band: tl.constexpr  # the channels of the value in one product
     tokens: tl.constexpr = tl.constexpr(0)  # of a step
     rest: tl.constexpr = tl.constexpr(0)
     rest_padded: tl.constexpr = tl.constexpr(0)
     dtype: tl.constexpr = tl.constexpr("")  # the 16-bit type of the products' operands
     query_code: tl.constexpr = tl.constexpr("")
     capped: tl.constexpr = tl.constexpr(False)
-    split_once: tl.constexpr = tl.constexpr(False)  # see `Tiles`
+    stages: tl.constexpr = tl.constexpr(1)
+    fenced: tl.constexpr = tl.constexpr(False)  # see `Tiles`
+    parked: tl.constexpr = tl.constexpr(0)  # the channels of a row of `Scratch.queries`
     shortest: tl.constexpr = tl.constexpr(0)  # the fields of a `Cutting`, if there is one
     longest: tl.constexpr = tl.constexpr(0)
     wanted: tl.constexpr = tl.constexpr(0)
@@ -116,10 +118,15 @@ def _offsets(tensor: "Strided | Statistics", rows: Rows) -> tl.tensor:
 
 @triton.jit
 def load_query(
-    q: Strided, rows: Rows, CHANNELS: tl.constexpr, COUNT: tl.constexpr, shape: Shape
+    q: Strided,
+    rows: Rows,
+    CHANNELS: tl.constexpr,
+    FIRST: tl.constexpr,
+    STOP: tl.constexpr,
+    shape: Shape,
 ) -> tl.tensor:
     starts = q.data + _offsets(q, rows)
-    stored = load_channels(starts, q.channel_stride, rows.live, CHANNELS, 0, COUNT)
+    stored = load_channels(starts, q.channel_stride, rows.live, CHANNELS, FIRST, STOP)
     return convert(decode(stored, shape.query_code), shape.dtype)
 
 

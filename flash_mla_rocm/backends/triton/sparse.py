@@ -5,9 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from . import softmax
+from . import loop, softmax
 from .combine import RESULT_ARGUMENTS, Scratch, clear_records, deliver
-from .loop import Run, attend, load_queries
 from .pieces import after, turn_at
 from .rows import Heads, Shape, Statistics, Strided, cache_head_of, rows_of
 from .schedule import ANY_LENGTH, Line, find_share, place_in_grid, tiles_of
@@ -135,17 +134,19 @@ def sparse_kernel(
         if turn.taken:
             begin, stop = turn.begin, turn.stop
             rows = rows_of(heads, request, block, tl.arange(0, shape.rows), shape)
-            queries = load_queries(q_value, q_rest, rows, shape)
             entry = (request // fold).to(tl.int64)
             which = (request % fold + cache_head).to(tl.int64)
             main = _count(batch.main, entry, True)
             all_visible = tl.full([shape.rows], ANY_LENGTH, tl.int32)
 
             listed = indices + entry * entry_stride + which * list_stride
-            state = attend(
-                softmax.begin(shape.rows, shape.value_padded),
-                queries,
-                Run(cache_head, begin, tl.minimum(stop, main), all_visible),
+            state = loop.attend(
+                loop.begin(shape),
+                q_value,
+                q_rest,
+                rows,
+                scratch.queries,
+                loop.Run(cache_head, begin, tl.minimum(stop, main), all_visible),
                 Ids(listed, index_stride, slots, page_size),
                 cache,
                 scale,
@@ -154,15 +155,19 @@ def sparse_kernel(
             )
             if EXTRA:
                 listed = extra_indices + entry * extra_entry_stride + which * extra_list_stride
-                state = attend(
+                state = loop.attend(
                     state,
-                    queries,
-                    Run(cache_head, tl.maximum(begin - main, 0), stop - main, all_visible),
+                    q_value,
+                    q_rest,
+                    rows,
+                    scratch.queries,
+                    loop.Run(cache_head, tl.maximum(begin - main, 0), stop - main, all_visible),
                     Ids(listed, extra_index_stride, extra_slots, extra_page_size),
                     extra_cache,
                     scale,
                     shape,
                     locate_slots,
+                    True,
                 )
             deliver(
                 state,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .codecs import convert, decode
+from .codecs import decode
 
 
 class Stored(NamedTuple):
@@ -31,6 +31,7 @@ class Stored(NamedTuple):
     tail_code: tl.constexpr
     tail: tl.constexpr
     tail_offset: tl.constexpr
+    widened: tl.constexpr  # a band that begins before this channel is multiplied as float16
 
 
 class Tokens(NamedTuple):
@@ -86,68 +87,45 @@ def load_channels(
     OFFSET: tl.constexpr,
     STOP: tl.constexpr,
 ) -> tl.tensor:
-    """`CHANNELS` elements from `OFFSET` after each pointer: zero for any outside 0 to `STOP`."""
+    """`CHANNELS` elements from `OFFSET` after each pointer: zero from `STOP` on."""
     channels = OFFSET + tl.arange(0, CHANNELS)[None, :]
     mask = present[:, None]
-    if OFFSET < 0:
-        mask = mask & (channels >= 0)
     if OFFSET + CHANNELS > STOP:
         mask = mask & (channels < STOP)
     return tl.load(starts[:, None] + channels.to(tl.int64) * stride, mask=mask, other=0)
 
 
 @triton.jit
-def _read_numbers(
-    cache: Stored, tokens: Tokens, CHANNELS: tl.constexpr, OFFSET: tl.constexpr, STOP: tl.constexpr
+def read_codes(
+    cache: Stored, tokens: Tokens, CHANNELS: tl.constexpr, FIRST: tl.constexpr, STOP: tl.constexpr
 ) -> tl.tensor:
+    """The numbers from `FIRST` to `STOP`, unscaled, as `[tokens, CHANNELS]` padded with zeros."""
     starts = token_starts(cache, tokens)
     if cache.code == "e2m1":
-        pairs = load_channels(starts, 1, tokens.present, CHANNELS // 2, OFFSET // 2, STOP // 2)
+        pairs = load_channels(starts, 1, tokens.present, CHANNELS // 2, FIRST // 2, STOP // 2)
         stored = tl.interleave(pairs & 15, pairs >> 4)
     else:
-        stored = load_channels(starts, cache.channel_stride, tokens.present, CHANNELS, OFFSET, STOP)
-    values = decode(stored, cache.code)
-
-    if cache.group > 0:
-        tl.static_assert(OFFSET == 0, "scaled channels are all part of the value")
-        GROUPS: tl.constexpr = CHANNELS // cache.group
-        groups = tl.arange(0, GROUPS)[None, :]
-        mask = tokens.present[:, None] & (groups < STOP // cache.group)
-        scales = tl.load(scale_pointers(cache, tokens, groups), mask=mask, other=0)
-        scales = decode(scales, cache.scale_code).to(tl.float32)
-        grouped = tl.reshape(values, [values.shape[0], GROUPS, cache.group])
-        values = tl.reshape(grouped.to(tl.float32) * scales[:, :, None], values.shape)
-    return values
+        stored = load_channels(starts, cache.channel_stride, tokens.present, CHANNELS, FIRST, STOP)
+    return decode(stored, cache.code)
 
 
 @triton.jit
-def read(
-    cache: Stored,
-    tokens: Tokens,
-    CHANNELS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    STOP: tl.constexpr,
-    DTYPE: tl.constexpr,
+def read_scales(
+    cache: Stored, tokens: Tokens, CHANNELS: tl.constexpr, FIRST: tl.constexpr
 ) -> tl.tensor:
-    """The channels from `OFFSET` to `STOP` as `[tokens, CHANNELS]`, padded with zeros.
+    """Float32 `[tokens, groups]`, of the groups that those channels are in."""
+    groups = FIRST // cache.group + tl.arange(0, (CHANNELS - 1) // cache.group + 1)[None, :]
+    mask = tokens.present[:, None]
+    if FIRST + CHANNELS > cache.numbers:
+        mask = mask & (groups < cache.numbers // cache.group)
+    scales = tl.load(scale_pointers(cache, tokens, groups), mask=mask, other=0)
+    return decode(scales, cache.scale_code).to(tl.float32)
 
-    They come in the 16-bit `DTYPE`, or in float32 if they have too many digits for that.
-    """
-    NUMBERS: tl.constexpr = cache.numbers
-    if OFFSET < NUMBERS:
-        values = _read_numbers(cache, tokens, CHANNELS, OFFSET, STOP if STOP < NUMBERS else NUMBERS)
-        if cache.scale_code != "float32":
-            values = convert(values, DTYPE)
-    if STOP > NUMBERS:
-        starts = tail_starts(cache, tokens)
-        tail = load_channels(starts, 1, tokens.present, CHANNELS, OFFSET - NUMBERS, STOP - NUMBERS)
-        tail = convert(decode(tail, cache.tail_code), DTYPE)
-        if OFFSET < NUMBERS:
-            in_tail = tl.arange(0, CHANNELS)[None, :] >= NUMBERS - OFFSET
-            values = tl.where(in_tail, tail.to(values.dtype), values)
-        else:
-            values = tail
-    return values
+
+@triton.jit
+def read_tail(cache: Stored, tokens: Tokens, CHANNELS: tl.constexpr) -> tl.tensor:
+    stored = load_channels(tail_starts(cache, tokens), 1, tokens.present, CHANNELS, 0, cache.tail)
+    return decode(stored, cache.tail_code)
 
 
 @triton.jit

@@ -4,13 +4,14 @@ Neither depends on the batch size or the lengths, so those never compile a kerne
 that is not split gets the same bits in any batch.
 """
 
-from enum import IntEnum
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
 SCRATCH_BYTES_PER_PROCESSOR = 512 * 1024
 CHUNK = 32  # channels that the combine takes together: 128 bytes of float32
 RECORD_FIELDS = 5  # int32 values that describe a piece of a split request
+_BAND = 128  # the most channels of a latent in one product; a float32 scale has as many
 _MIN_DOT = 16  # the shortest axis that tl.dot takes
 _KIB = 1024
 
@@ -22,15 +23,7 @@ class Tiles(NamedTuple):
     stages: int
     programs: int  # how many to launch for each processor
     combine_chunks: int = 256  # chunks that a step of the combine reads
-    split_once: bool = False  # warps share the work of making two 16-bit terms of a float32 key
-
-
-class Storage(IntEnum):
-    """In the order of the registers and shared memory that reading a token takes."""
-
-    HALF = 0
-    BYTE = 1
-    PACKED = 2
+    fenced: bool = False  # widened keys pass through shared memory; for NVIDIA only
 
 
 class Keys(NamedTuple):
@@ -38,8 +31,9 @@ class Keys(NamedTuple):
 
     d: int
     d_v: int
-    storage: Storage = Storage.HALF
+    coded: bool = False  # 8-bit or packed
     page_size: int = 1  # of the runs of tokens that are known to lie together
+    seam: int = 0  # a packed token's code changes only at a multiple of this channel
 
 
 _SMALLEST = Tiles(16, 16, 4, 1, 2)
@@ -48,34 +42,37 @@ _SMALLEST = Tiles(16, 16, 4, 1, 2)
 class _Target(NamedTuple):
     shared_bytes: int  # the most that one program may use
     tiles: tuple[Tiles, ...]  # best first; the last takes the least
-    byte_tiles: tuple[Tiles, ...] = (_SMALLEST,)  # these tokens pass through registers
-    packed_tiles: tuple[Tiles, ...] = (_SMALLEST,)
+    coded_tiles: tuple[Tiles, ...] = (_SMALLEST,)  # these tokens pass through registers
     queries_in_registers: bool = False
 
 
 # These use all 255 registers of a thread, so an SM holds 8 warps: two programs, or one.
 _AMPERE = (Tiles(32, 64, 8, 3, 1), Tiles(32, 32, 8, 3, 1), Tiles(16, 32, 4, 3, 2), _SMALLEST)
-_HOPPER = (Tiles(64, 64, 8, 2, 1), *_AMPERE)
+_HOPPER = (Tiles(64, 32, 8, 3, 1), *_AMPERE)
+# With an id for each token, longer steps gain more than overlapping them with their loads does.
+_HOPPER_SCATTERED = Tiles(64, 64, 8, 2, 1)
 _CDNA = (Tiles(16, 32, 4, 1, 2), _SMALLEST)
-_AMD_PACKED = (_SMALLEST._replace(split_once=True),)
-_NVIDIA_PACKED = (Tiles(16, 32, 8, 2, 1), Tiles(16, 16, 8, 2, 1), _SMALLEST)
-_NVIDIA_BYTE = (Tiles(32, 32, 8, 2, 1), *_NVIDIA_PACKED)
+_NVIDIA_CODED = tuple(
+    Tiles(*sizes, fenced=True)
+    for sizes in ((32, 32, 8, 2, 1), (16, 32, 4, 2, 2), (16, 16, 4, 2, 2), (16, 16, 4, 1, 2))
+)
+_HOPPER_CODED = (Tiles(64, 64, 8, 2, 1), *_NVIDIA_CODED)
 # The interpreter pays for each operation and each program, whatever their size.
 _INTERPRETED = tuple(Tiles(rows, 64, 4, 1, 1, 4096) for rows in (64, 32, 16))
 _TARGETS = {
-    "sm80": _Target(163 * _KIB, _AMPERE, _NVIDIA_BYTE, _NVIDIA_PACKED),
-    "sm90": _Target(227 * _KIB, _HOPPER, _NVIDIA_BYTE, _NVIDIA_PACKED),
-    "sm100": _Target(227 * _KIB, _AMPERE, _NVIDIA_BYTE, _NVIDIA_PACKED),
-    "gfx90a": _Target(64 * _KIB, _CDNA, packed_tiles=_AMD_PACKED, queries_in_registers=True),
-    "gfx942": _Target(64 * _KIB, _CDNA, packed_tiles=_AMD_PACKED, queries_in_registers=True),
-    "gfx950": _Target(160 * _KIB, _CDNA, packed_tiles=_AMD_PACKED, queries_in_registers=True),
-    "cpu": _Target(2**30, _INTERPRETED, _INTERPRETED, _INTERPRETED),
+    "sm80": _Target(163 * _KIB, _AMPERE, _NVIDIA_CODED),
+    "sm90": _Target(227 * _KIB, _HOPPER, _HOPPER_CODED),
+    "sm100": _Target(227 * _KIB, _AMPERE, _NVIDIA_CODED),
+    "gfx90a": _Target(64 * _KIB, _CDNA, queries_in_registers=True),
+    "gfx942": _Target(64 * _KIB, _CDNA, queries_in_registers=True),
+    "gfx950": _Target(160 * _KIB, _CDNA, queries_in_registers=True),
+    "cpu": _Target(2**30, _INTERPRETED, _INTERPRETED),
 }
 # sm86, sm89 and sm120 have the least shared memory since sm80.
-_OTHER_NVIDIA = _Target(99 * _KIB, _AMPERE, _NVIDIA_BYTE, _NVIDIA_PACKED)
+_OTHER_NVIDIA = _Target(99 * _KIB, _AMPERE, _NVIDIA_CODED)
 # A wave has half the lanes and half the registers of CDNA's. MLA spills, but less in eight waves.
-_RDNA_TILES = (Tiles(16, 16, 8, 1, 2, split_once=True),)
-_RDNA = _Target(64 * _KIB, _RDNA_TILES, _RDNA_TILES, _RDNA_TILES)
+_RDNA_TILES = (Tiles(16, 16, 8, 1, 2),)
+_RDNA = _Target(64 * _KIB, _RDNA_TILES, _RDNA_TILES)
 _OTHER = _Target(64 * _KIB, (_SMALLEST,))
 
 
@@ -90,17 +87,33 @@ def shared_bytes_limit(arch: str) -> int:
     return _target(arch).shared_bytes
 
 
+def widens_fp8(arch: str) -> bool:
+    """Whether one instruction turns e4m3fn into float16."""
+    return arch.startswith("sm") and int(arch[2:]) >= 89
+
+
 def padded(size: int) -> int:
     """The length of a block axis that holds `size` elements."""
     return max(1 << (size - 1).bit_length(), _MIN_DOT) if size else 0
+
+
+def band_of(keys: Keys) -> int:
+    return math.gcd(padded(keys.d_v), _BAND, keys.seam)
+
+
+def parked_channels(tiles: Tiles, keys: Keys) -> int:
+    """The width of the scratch through which widened queries reach shared memory."""
+    if not keys.coded or tiles.rows < 64:
+        return 0
+    return padded(keys.d_v) + padded(keys.d - keys.d_v)
 
 
 def _shared_bytes(tiles: Tiles, keys: Keys, queries_in_registers: bool) -> int:
     """A bound on what Triton allocates: queries, keys in flight, weights, and some to reduce in."""
     # From 64 rows on the products read shared memory themselves, which holds one more buffer.
     key_buffers = tiles.stages if tiles.rows >= 64 else max(tiles.stages - 1, 1)
-    if keys.storage != Storage.HALF:
-        key_buffers = tiles.stages * (2 if keys.storage == Storage.PACKED else 1)
+    if keys.coded:  # as stored, and then widened
+        key_buffers = tiles.stages
     vectors = key_buffers * tiles.tokens + (0 if queries_in_registers else tiles.rows)
     operands = vectors * (padded(keys.d_v) + padded(keys.d - keys.d_v)) + tiles.rows * tiles.tokens
     return 2 * operands + 2 * _KIB
@@ -108,8 +121,8 @@ def _shared_bytes(tiles: Tiles, keys: Keys, queries_in_registers: bool) -> int:
 
 @lru_cache(maxsize=256)
 def _fitting(keys: Keys, arch: str) -> tuple[Tiles, ...]:
-    limit, *by_storage, in_registers = _target(arch)
-    choices = by_storage[keys.storage]
+    limit, plain, coded, in_registers = _target(arch)
+    choices = coded if keys.coded else plain
     return tuple(tiles for tiles in choices if _shared_bytes(tiles, keys, in_registers) <= limit)
 
 
@@ -125,6 +138,9 @@ def decode_tiles(rows: int, keys: Keys, arch: str) -> Tiles:
     tiles = next(tiles for tiles in _fitting(keys, arch) if tiles.rows <= padded(rows))
     if keys.page_size % tiles.tokens == 0:
         return tiles
+    limit = shared_bytes_limit(arch)
+    if tiles == _HOPPER[0] and _shared_bytes(_HOPPER_SCATTERED, keys, False) <= limit:
+        tiles = _HOPPER_SCATTERED
     # Each token has its own id, and Triton gives half of the stages to loading those.
     return tiles._replace(stages=2 * tiles.stages - 1)
 
@@ -138,13 +154,13 @@ def front_channels(d: int) -> int:
 def paged_tiles(rows: int | None, d: int, d_v: int, listed: bool, arch: str) -> Tiles:
     """For requests of up to `rows` query rows per cache head, or None to suit any batch.
 
-    There are two heights only, so that a change in the longest prefill compiles nothing.
+    There are three heights only, so that a change in the longest prefill compiles nothing.
     """
-    height = _MIN_DOT if rows is not None and rows <= _MIN_DOT else 64
+    height = min(padded(max(rows, 1)), 64) if rows is not None else 64
     if arch == "cpu":
         return _INTERPRETED[0]._replace(rows=height)
     target = _target(arch)
-    pipelined, tall = target.tiles[0].stages > 1, height > _MIN_DOT
+    pipelined, tall = target.tiles[0].stages > 1, height == 64
     # Sums of 64 rows by 256 channels take the registers of two programs.
     programs = 1 if pipelined and tall and d_v > 128 else 2
     # Only Hopper has both the registers and the shared memory for long steps beside many rows.
@@ -154,7 +170,7 @@ def paged_tiles(rows: int | None, d: int, d_v: int, listed: bool, arch: str) -> 
     token_bytes = 2 * (padded(front) + padded(d - front) + padded(d_v))
     tokens = next(tokens for tokens in (64, 32, 16) if tokens * token_bytes <= step_bytes)
     # Two steps are in flight. Hopper's tall products read shared memory, and hold one themselves.
-    stages = 1 if not pipelined else 2 if tall and roomy else 3
+    stages = 1 if not pipelined else 2 if tall and roomy and programs == 1 else 3
     # Where pages are `listed`, Triton gives half of the stages to loading their ids.
     return Tiles(height, tokens, 8 // programs, 2 * stages - 1 if listed else stages, programs)
 

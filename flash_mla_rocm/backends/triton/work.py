@@ -1,5 +1,6 @@
 """How an attention call is cut up, in the same terms for every kind of call."""
 
+import math
 from typing import NamedTuple
 
 from ...device import Hardware
@@ -12,7 +13,7 @@ from ...params import (
     SparsePrefillParams,
     sharing,
 )
-from .tiles import Grid, Keys, Storage, Tiles, decode_grid, decode_tiles, paged_tiles
+from .tiles import Grid, Keys, Tiles, decode_grid, decode_tiles, paged_tiles
 
 AttentionParams = MlaDecodeParams | SparseDecodeParams | SparsePrefillParams
 
@@ -28,12 +29,6 @@ class Work(NamedTuple):
     cutting: Cutting | None
 
 
-def _storage(cache: Cache) -> Storage:
-    if isinstance(cache.format, Packed):
-        return Storage.PACKED
-    return Storage.HALF if cache.format.number.bits == 16 else Storage.BYTE
-
-
 def _caches(params: AttentionParams) -> list[Cache]:
     if isinstance(params, MlaDecodeParams):
         return [params.cache]
@@ -45,7 +40,10 @@ def _caches(params: AttentionParams) -> list[Cache]:
 def keys_of(params: AttentionParams) -> Keys:
     caches = _caches(params)
     together = caches[0].data.shape[1] if isinstance(params, MlaDecodeParams) else 1
-    return Keys(caches[0].channels, params.out.shape[-1], max(map(_storage, caches)), together)
+    widths = caches[0].channels, params.out.shape[-1]
+    coded = any(each.data.element_size() == 1 for each in caches)
+    bodies = (each.format.body.size for each in caches if isinstance(each.format, Packed))
+    return Keys(*widths, coded, together, math.gcd(*bodies))
 
 
 def work_of(params: AttentionParams, gpu: Hardware) -> Work:
