@@ -27,6 +27,7 @@ ROWS = [3, 20, 40]  # a partly filled block of each size
 WIDTHS = [576, 512]
 PAGED_WIDTHS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 PAGED_WIDTHS += [] if torch.version.hip else [(192, 192)]
+BYTE_WIDTHS = PAGED_WIDTHS[:2] if torch.version.hip else PAGED_WIDTHS
 
 _UNSPLIT = {  # by an argument that tells the call from the others
     "tile_scheduler_metadata": {"tile_scheduler_metadata": torch.zeros(1, 8, dtype=torch.int32)},
@@ -55,6 +56,8 @@ def _paged_recipes():
         shape = {"h_q": 8, "h_kv": 2, "s_q": s_q, "dtype": dtype}
         for widths in PAGED_WIDTHS:
             yield partial(any_call.varlen_call, widths=widths, **shape)
+        for widths, format in product(BYTE_WIDTHS, ("e4m3fn", "int8")):
+            yield partial(any_call.batch_call, format=format, widths=widths, **shape)
         for format in (None, "e4m3fn", "int8"):
             yield partial(any_call.batch_call, format=format, sink=True, cap=30.0, **shape)
             yield partial(any_call.hygon_call, format=format, window_left=200, **shape)

@@ -95,7 +95,7 @@ def resized_paged_calls():
         some = max(size, 1)
         case = PagedCase(h_kv=some + 1, page_size=16 * some)
         optional = {"q_scale": _floats(1), "sink": _floats(4 * case.h_kv)} if size else {}
-        call = paged_params(case, some, 5 + size, size, size, left=size, right=size - 1, **optional)
+        call = paged_params(case, some, 9 + size, size, size, left=size, right=size - 1, **optional)
         if size == 1:
             scale = _floats(1).expand(1, 16, 2)
             call = call._replace(keys=call.keys._replace(scale=scale), split=False)
@@ -106,7 +106,7 @@ def resized_paged_calls():
 
 
 def varied_paged_calls(arch):
-    """Between them: both heights, each layout, each way to find tokens, and every option.
+    """Between them: each height, each layout, each way to find tokens, and every option.
 
     With so many heads nothing is split, which spares compiling a combine for each.
     """

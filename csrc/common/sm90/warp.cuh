@@ -76,8 +76,8 @@ FMLA_DEVICE bool elect_lane() {
 
 // A barrier among kThreads threads. Id 0 belongs to __syncthreads.
 template <int kId, int kThreads>
-FMLA_DEVICE void sync_threads() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+FMLA_DEVICE void sync_threads(int ids_on = 0) {
+  asm volatile("bar.sync %0, %1;" ::"r"(kId + ids_on), "n"(kThreads) : "memory");
 }
 
 // The same barrier, which also takes a vote.

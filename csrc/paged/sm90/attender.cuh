@@ -25,15 +25,20 @@ class Attender {
     const Seat seat(args_.work, piece_.item, warp_);
     const bool few = !Products::kByGroup && (Shape::kGroupProducts || seat.few);
     const bool idle = !Products::kByGroup && seat.first_row >= piece_.item.rows;
-    const int first_row = uniform(few ? warp_ % kGroupWarps * kTokens : 0);
-    const int end_row = few ? first_row + kTokens : Shape::kRows;
+    const bool halves = Shape::kRows > 64 && !few && seat.alternates;
+    const int rows = few ? kTokens : halves ? Shape::kRows / 2 : Shape::kRows;
+    const int first_row = uniform(few      ? warp_ % kGroupWarps * kTokens
+                                  : halves ? warp_ / kGroupWarps * rows
+                                           : 0);
+    const int end_row = few || halves ? first_row + rows : Shape::kRows;
     // Bit 0 for the even tiles, and bit 1 for the odd.
-    const int turns = uniform(idle ? 0 : seat.alternates ? 1 << warp_ / kGroupWarps : 3);
+    const int turns = uniform(idle ? 0 : seat.alternates && !halves ? 1 << warp_ / kGroupWarps : 3);
     const int end = uniform(piece_.end_tile);
     for (int tile = uniform(piece_.begin_tile); tile < end; ++tile) {
       memory_.stages.wait_for_contents(stage);
       if (turns >> (tile & 1) & 1) {
-        if (Products::kByGroup && any_lane(!memory_.notes[stage.entry()].boxed)) {
+        if (Products::kByGroup && !Shape::kEncoded &&
+            any_lane(!memory_.notes[stage.entry()].boxed)) {
           fence_for_async_units();
         }
 #pragma unroll 1
@@ -83,6 +88,7 @@ class Attender {
       const auto stale = [&](int h) {
         return added[h] > kLargest || sums_.softmax[h].max == -kInfinity;
       };
+      if (token_scales()) raise_maxima(s, factors);  // or a huge weight would set the rows' units
       weigh();
       if (any_lane(stale(0) || stale(1))) raise_maxima(s, factors), weigh();
     } else {

@@ -36,7 +36,8 @@ struct Shape {
   static constexpr int kKeyBytes = kRows * whole_lines(kKeys * kNumberBytes);
   static constexpr int kValueBytes = kRows * whole_lines(kValues * kNumberBytes);
 
-  static constexpr bool kGroupProducts = !kEncoded && !Values::kAlongTokens;
+  // For those, 8-bit numbers are widened in shared memory, which has room for narrow tokens only.
+  static constexpr bool kGroupProducts = !Values::kAlongTokens && (!kEncoded || kKeys <= 128);
   // The sums of 16 channels are those of the even ones, then those of the odd ones.
   static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
   // The widest queries and sums leave few registers for anything else.

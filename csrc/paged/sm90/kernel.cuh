@@ -104,8 +104,9 @@ Work work_of(const PagedAttentionParams& p, int products_cost);
 template <class Shape>
 void launch_shape(const PagedAttentionParams& p, Stream stream) {
   // The softmax takes its time by the token, and narrow tokens have tiles of twice as many.
-  constexpr int kCost =
-      Shape::kGroupProducts ? (Shape::kRows > 64 ? 9 : 6) : 12 * Shape::kRows / 64;
+  constexpr int kGroupCost =
+      Shape::kEncoded ? (Shape::kKeyChannels > 64 ? 18 : 11) : (Shape::kRows > 64 ? 9 : 6);
+  constexpr int kCost = Shape::kGroupProducts ? kGroupCost : 12 * Shape::kRows / 64;
   const Work work = work_of(p, kCost);
   Arguments args{work, Deal(p, work), Scoring(p)};
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);

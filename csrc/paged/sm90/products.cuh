@@ -121,16 +121,19 @@ class WarpProducts {
 };
 
 // The four warps of a warpgroup multiply together. Where registers are short they take fewer tokens
-// at a time, and keep half of the queries' channels in their own shared memory.
+// at a time, and keep half of the queries' channels in their own shared memory. There too they
+// widen 8-bit numbers, each a quarter of them, in the order that WarpProducts has.
 template <class Shape>
 class GroupProducts {
  public:
   using Element = typename Shape::Element;
   static constexpr bool kByGroup = true;
-  static constexpr int kTokens = Shape::kCrowded ? 32 : 64, kSteps = kTokens / kStepTokens;
+  static constexpr int kTokens = Shape::kValueChannels > (Shape::kEncoded ? 64 : 128) ? 32 : 64;
+  static constexpr int kSteps = kTokens / kStepTokens;
 
   FMLA_DEVICE GroupProducts(QueryRows<Shape>& queries, Exchange& exchange, int warp)
-      : q_(queries.steps), parked_(exchange.own(warp - warp % kGroupWarps)) {
+      : q_(queries.steps), warp_(warp), room_(exchange.own(warp - warp % kGroupWarps)) {
+    if constexpr (Shape::kEncoded) sync_group_of(warp);  // the last piece's results have left it
     if constexpr (kHeldSteps < kQuerySteps) {
       const uint32_t row = lane_id() % kWarpRows;
       const uint32_t first = exchange.own(warp) + row / 8 * kParkedBytes +
@@ -147,14 +150,19 @@ class GroupProducts {
   static FMLA_DEVICE int token(int j, int t, int e) { return 8 * j + 2 * t + e; }
 
   FMLA_DEVICE void score(float (&s)[kTokens / 2], uint32_t keys, int row) const {
-    const auto first = Operand<Major::kInner>::at(keys + row * kLineBytes, 8 * kLineBytes);
-    const auto parked = Operand<Major::kInner>::at(parked_, kParkedBytes);
+    const uint32_t rows = keys + row * kLineBytes;
+    if constexpr (Shape::kEncoded) {
+      widen<typename Shape::Keys, Keys, false>(rows, room_);
+      fence_for_async_units(), sync_group_of(warp_);
+    }
+    const auto first = Operand<Major::kInner>::at(Shape::kEncoded ? room_ : rows, 8 * kLineBytes);
+    const auto parked = Operand<Major::kInner>::at(room_, kParkedBytes);
     pin(s);
     begin_products();
     multiply<Element, false>(s, q_[0], first);
 #pragma unroll
     for (int step = 1; step < kQuerySteps; ++step) {
-      const auto channels = first + Shape::Keys::runs_on(0, 2 * step);
+      const auto channels = first + Keys::runs_on(0, 2 * step);
       if (step < kHeldSteps) {
         multiply<Element>(s, q_[step], channels);
       } else {
@@ -162,13 +170,18 @@ class GroupProducts {
       }
     }
     commit_products();
+    if constexpr (Shape::kEncoded) {
+      widen<typename Shape::Values, Values, true>(rows + Shape::kKeyBytes, widened_values());
+      fence_for_async_units();
+    }
     wait_products<0>(s);
   }
 
-  static FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source&, uint32_t values,
-                              int row) {
-    using Values = typename Shape::Values;
-    const auto first = Operand<Major::kOuter>::at(values + row * kLineBytes, 8 * kLineBytes);
+  FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source&, uint32_t values,
+                       int row) const {
+    if constexpr (Shape::kEncoded) sync_group_of(warp_);
+    const auto first = Operand<Major::kOuter>::at(
+        Shape::kEncoded ? widened_values() : values + row * kLineBytes, 8 * kLineBytes);
     pin(o.chunks), pin(p);
     begin_products();
 #pragma unroll
@@ -184,13 +197,48 @@ class GroupProducts {
   }
 
  private:
+  // As the products read them.
+  using Keys = std::conditional_t<Shape::kEncoded, Rows<kTokens, Shape::kKeyChannels, 2>,
+                                  typename Shape::Keys>;
+  using Values = std::conditional_t<Shape::kEncoded, Rows<kTokens, Shape::kValueChannels, 2>,
+                                    typename Shape::Values>;
   using Parked = Rows<8, 128, 2>;  // a warp has room for two
   static constexpr int kParkedBytes = 8 * Parked::kRowBytes;
   static constexpr int kQuerySteps = QueryRows<Shape>::kSteps;
   static constexpr int kHeldSteps = kQuerySteps - (Shape::kCrowded ? Parked::kRuns / 2 : 0);
 
+  FMLA_DEVICE uint32_t widened_values() const {
+    static_assert(!Shape::kEncoded ||
+                  kTokens * (Keys::kRowBytes + Values::kRowBytes) <= sizeof(Exchange::posted) / 2);
+    return room_ + kTokens * Keys::kRowBytes;
+  }
+
+  template <class From, class To, bool kEvenFirst>
+  FMLA_DEVICE void widen(uint32_t source, uint32_t target) const {
+    const uint32_t lane = fresh_lane_id(), row = warp_ % kGroupWarps * 8 + lane % 8;
+    source += From::offset(row, lane / 8), target += To::offset(row, lane / 8);
+    const auto widened = [](uint32_t first, uint32_t second) {
+      const uint2 a = Shape::Number::widen(kEvenFirst ? transpose_bytes(first) : first),
+                  b = Shape::Number::widen(kEvenFirst ? transpose_bytes(second) : second);
+      return uint4{a.x, a.y, b.x, b.y};
+    };
+    constexpr int kPassBytes = 8 * kGroupWarps * kLineBytes, kLoads = From::kRuns / 4;
+    uint4 codes[kTokens / (8 * kGroupWarps) * kLoads];
+#pragma unroll
+    for (int i = 0; i < sizeof(codes) / sizeof(uint4); ++i) {
+      codes[i] = load_matrices(From::runs_on(source, i % kLoads * 4) + i / kLoads * kPassBytes);
+    }
+#pragma unroll
+    for (int i = 0; i < sizeof(codes) / sizeof(uint4); ++i) {
+      const uint32_t rows = target + i / kLoads * kPassBytes;
+      store_matrices(To::runs_on(rows, i % kLoads * 8), widened(codes[i].x, codes[i].y));
+      store_matrices(To::runs_on(rows, i % kLoads * 8 + 4), widened(codes[i].z, codes[i].w));
+    }
+  }
+
   const uint4 (&q_)[kQuerySteps];
-  const uint32_t parked_;  // those of the warpgroup
+  const int warp_;
+  const uint32_t room_;  // the warpgroup's own shared memory
 };
 
 }  // namespace fmla::paged

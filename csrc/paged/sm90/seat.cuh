@@ -7,7 +7,7 @@ namespace fmla::paged {
 
 // With few query rows, each warp of a warpgroup takes one unit of a tile: another head, or other
 // tokens. With many, each takes 16 rows and the whole tile. The second warpgroup takes further
-// rows if there are any, and otherwise every other tile.
+// rows if there are any, and otherwise every other tile, or half of each.
 struct Seat {
   bool few, alternates;
   int head, first_row;  // within the item
@@ -37,5 +37,6 @@ FMLA_DEVICE float sum_over_row(float x) {
 }
 
 FMLA_DEVICE void sync_attenders() { sync_threads<1, kAttenders * kWarpSize>(); }
+FMLA_DEVICE void sync_group_of(int warp) { sync_threads<2, kGroupThreads>(warp / kGroupWarps); }
 
 }  // namespace fmla::paged

@@ -47,7 +47,7 @@ def load_queries(
     q_value: Strided, q_rest: Strided, rows: Rows, room: tl.tensor, cache: Stored, shape: Shape
 ) -> tuple[tuple[tl.tensor, ...], tl.tensor]:
     """The bands, and each row's unit in the widened ones. Down to 2^-31 of a row all is exact."""
-    loaded = ()
+    loaded: "tuple[tl.tensor, ...]" = ()
     for first in tl.static_range(0, shape.value, shape.band):
         loaded += (load_query(q_value, rows, shape.band, first, shape.value, shape),)
     if shape.rest > 0:
@@ -58,7 +58,7 @@ def load_queries(
             largest = tl.maximum(largest, tl.max(tl.abs(loaded[band].to(tl.float32)), 1))
     unit = _unit_below(largest, 15)
 
-    bands = ()
+    bands: "tuple[tl.tensor, ...]" = ()
     for band in tl.static_range(len(loaded)):
         query = loaded[band]
         if band * shape.band < cache.widened:
@@ -103,7 +103,8 @@ def read_keys(
 
     That never falls, so sums only ever shrink.
     """
-    scales, owed = (), ()
+    scales: "tuple[tl.tensor, ...]" = ()
+    owed: "tuple[tl.tensor, ...]" = ()
     if cache.scale_code == "float32":
         together = read_scales(cache, tokens, cache.numbers, 0)
         unit = tl.maximum(unit, unit_for(tl.max(tl.abs(together))))
@@ -120,7 +121,7 @@ def read_keys(
             largest = tl.maximum(largest, tl.abs(scales[band]))
         unit = tl.maximum(unit, unit_for(tl.max(largest)))
 
-    keys = ()
+    keys: "tuple[tl.tensor, ...]" = ()
     for band in tl.static_range((shape.value + shape.band - 1) // shape.band):
         key = _read_band(
             cache,

@@ -34,7 +34,7 @@ class _Sums(NamedTuple):
 def begin(shape: Shape) -> softmax.State:
     """The state of rows that have seen no key. Here, `weighted` is a tuple of bands."""
     zeros, peak, mass = softmax.begin(shape.rows, shape.band)
-    bands = ()
+    bands: "tuple[tl.tensor, ...]" = ()
     for _ in tl.static_range(0, shape.value, shape.band):
         bands += (zeros,)
     return softmax.State(bands, peak, mass)
@@ -42,7 +42,7 @@ def begin(shape: Shape) -> softmax.State:
 
 @triton.jit
 def scaled(bands: "tuple[tl.tensor, ...]", factor: tl.tensor) -> tuple[tl.tensor, ...]:
-    products = ()
+    products: "tuple[tl.tensor, ...]" = ()
     for band in tl.static_range(len(bands)):
         products += (bands[band] * factor,)
     return products
@@ -53,7 +53,7 @@ def _recount(
     bands: "tuple[tl.tensor, ...]", factor: tl.tensor, cache: Stored, shape: Shape
 ) -> tuple[tl.tensor, ...]:
     """Scales the widened bands alone."""
-    products = ()
+    products: "tuple[tl.tensor, ...]" = ()
     for band in tl.static_range(len(bands)):
         products += (bands[band] * factor if band * shape.band < cache.widened else bands[band],)
     return products
@@ -99,7 +99,7 @@ def _step(
     mass *= decay[:, None]
     mass += weights if mass.shape[1] > 1 else tl.sum(weights, 1)[:, None]
 
-    added = ()
+    added: "tuple[tl.tensor, ...]" = ()
     for band in tl.static_range(len(weighted)):
         factor, operand = decay, weights
         if band * shape.band < cache.widened:

@@ -116,7 +116,8 @@ def _shared_bytes(tiles: Tiles, keys: Keys, queries_in_registers: bool) -> int:
         key_buffers = tiles.stages
     vectors = key_buffers * tiles.tokens + (0 if queries_in_registers else tiles.rows)
     operands = vectors * (padded(keys.d_v) + padded(keys.d - keys.d_v)) + tiles.rows * tiles.tokens
-    return 2 * operands + 2 * _KIB
+    reordered = tiles.tokens * keys.d if tiles.fenced else 0  # codes, on their way to be widened
+    return 2 * operands + reordered + 2 * _KIB
 
 
 @lru_cache(maxsize=256)
