@@ -21,7 +21,7 @@ from .prefill import PrefillCase
 from .workload import Case
 
 SMALLEST_BATCH = 32
-_ROUNDS = 5
+_ROUNDS = 15  # the clock of a GPU at its power limit wanders by more than the cost
 _ON: dict[str, Any] = {"enable_batch_invariant": True}
 
 

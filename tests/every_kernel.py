@@ -84,6 +84,8 @@ def launch(recipe, device):
     def run(changes):
         tensors = call.given(**changes).tensors()
         copies = {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
+        if isinstance(pair := call.arguments.get("kv_cache"), tuple):
+            copies["kv_cache"] = tuple(tensor.to(device) for tensor in pair)
         result = call.function(**call.arguments | changes | copies)
         return [part.cpu() for part in result]
 

@@ -14,11 +14,7 @@ pytestmark = pytest.mark.compile
 # The most shared memory that a block may have, in KiB. Triton checks only when it loads a kernel.
 CDNA, RDNA = {"gfx90a": 64, "gfx942": 64, "gfx950": 160}, {"gfx1100": 64, "gfx1201": 64}
 SHARED_KIB = CDNA | RDNA | {"sm80": 163, "sm90": 227, "sm100": 227, "sm120": 99}
-
-
-def allowed_spill(kernel):
-    """In bytes a thread. The sparse case holds a step's values twice, for its float32 scales."""
-    return 384 if kernel["kernel"] == "sparse_kernel" else 64
+ALLOWED_SPILL = 64  # bytes a thread
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
@@ -38,7 +34,7 @@ def test_kernels_compile_once_and_fit(arch, monkeypatch):
     if is_pinned() and arch in CDNA:
         assert [kernel for kernel in kernels if kernel["spilled"]] == []
     elif is_pinned() and arch not in RDNA:  # whose registers cannot hold 16 queries of 576 channels
-        assert [kernel for kernel in usual if kernel["spilled"] > allowed_spill(kernel)] == []
+        assert [kernel for kernel in usual if kernel["spilled"] > ALLOWED_SPILL] == []
     variants = defaultdict(set)
     for kernel in usual:
         variants[kernel["kernel"]].add(kernel["hash"])

@@ -42,7 +42,10 @@ struct Shape {
   static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
   // The widest queries and sums leave few registers for anything else.
   static constexpr bool kCrowded = kValues > 128;
-  static constexpr int kStages = kEncoded ? 5 : 192 * 1024 / (kKeyBytes + kValueBytes);
+  // Widened keys and values share the exchange's room if they fit. Otherwise values take a stage's.
+  static constexpr bool kValuesApart = kEncoded && kGroupProducts && kValues > 64;
+  static constexpr int kStages =
+      kEncoded ? 5 - kValuesApart : 192 * 1024 / (kKeyBytes + kValueBytes);
   static_assert(kStages >= kCopiers, "or a copier could miss a whole phase of a stage");
 };
 
@@ -138,7 +141,7 @@ struct Memory {
   };
   using Stages = Ring<Shape::kStages>;
 
-  Tile tiles[Shape::kStages];
+  Tile tiles[Shape::kStages + Shape::kValuesApart];
   Exchange exchange;
   TokenScales scales[Shape::kStages];
   TileNote notes[Shape::kStages];

@@ -45,22 +45,31 @@ inline Planes planes_of(const Pages& pages, const PagedAttentionParams& p, int64
           {p.table.pages, pages.page_stride_bytes}};
 }
 
-// For runs along channels. Eight lanes take 128 bytes of a row; an absent row becomes zeros.
+// For runs along channels. Lanes take up to 128 bytes of a row; an absent row becomes zeros.
 template <class Layout>
 FMLA_DEVICE void copy_rows(const Pages& pages, uint32_t tile, int first_row, Slot slot,
                            uint32_t present) {
+  constexpr int kLanes = std::min(Layout::kRuns, kLineRuns), kRows = kWarpSize / kLanes;
+  constexpr int kTogether = 4;  // a lone warp would wait for each exchange of addresses
   const std::byte* const own = slot.in(pages);
-  const uint32_t lane = fresh_lane_id() % kWarpSize, run = lane % kLineRuns;
-#pragma unroll 2
-  for (int first = 0; first < kWarpSize; first += kWarpSize / kLineRuns) {
-    const int row = first + lane / kLineRuns;
-    const std::byte* const source = pointer_from_lane(own, row) + run * pages.channel_stride_bytes;
-    const uint32_t target = tile + Layout::offset(first_row + row, run);
+  const uint32_t lane = fresh_lane_id() % kWarpSize, run = lane % kLanes;
+#pragma unroll 1
+  for (int batch = 0; batch < kWarpSize; batch += kTogether * kRows) {
+    const uint32_t first = batch + lane / kLanes;
+    const std::byte* sources[kTogether];
 #pragma unroll
-    for (int on = 0; on < Layout::kRuns; on += kLineRuns) {
-      if (on + kLineRuns > Layout::kRuns && on + run >= Layout::kRuns) continue;
-      copy_async(Layout::runs_on(target, on), source + on * pages.channel_stride_bytes,
-                 present >> row & 1);
+    for (int i = 0; i < kTogether; ++i) {
+      sources[i] = pointer_from_lane(own, first + i * kRows) + run * pages.channel_stride_bytes;
+    }
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i) {
+      const uint32_t target = tile + Layout::offset(first_row + first + i * kRows, run);
+#pragma unroll
+      for (int on = 0; on < Layout::kRuns; on += kLineRuns) {
+        if (on + kLanes > Layout::kRuns && on + run >= Layout::kRuns) continue;
+        copy_async(Layout::runs_on(target, on), sources[i] + on * pages.channel_stride_bytes,
+                   present >> first >> i * kRows & 1);
+      }
     }
   }
 }

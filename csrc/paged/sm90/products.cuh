@@ -128,8 +128,7 @@ class GroupProducts {
  public:
   using Element = typename Shape::Element;
   static constexpr bool kByGroup = true;
-  static constexpr int kTokens = Shape::kValueChannels > (Shape::kEncoded ? 64 : 128) ? 32 : 64;
-  static constexpr int kSteps = kTokens / kStepTokens;
+  static constexpr int kTokens = Shape::kCrowded ? 32 : 64, kSteps = kTokens / kStepTokens;
 
   FMLA_DEVICE GroupProducts(QueryRows<Shape>& queries, Exchange& exchange, int warp)
       : q_(queries.steps), warp_(warp), room_(exchange.own(warp - warp % kGroupWarps)) {
@@ -208,9 +207,11 @@ class GroupProducts {
   static constexpr int kHeldSteps = kQuerySteps - (Shape::kCrowded ? Parked::kRuns / 2 : 0);
 
   FMLA_DEVICE uint32_t widened_values() const {
-    static_assert(!Shape::kEncoded ||
-                  kTokens * (Keys::kRowBytes + Values::kRowBytes) <= sizeof(Exchange::posted) / 2);
-    return room_ + kTokens * Keys::kRowBytes;
+    constexpr int kKeyBytes = kTokens * Keys::kRowBytes, kValueBytes = kTokens * Values::kRowBytes;
+    static_assert(!Shape::kEncoded || kKeyBytes + (Shape::kValuesApart ? 0 : kValueBytes) <=
+                                          sizeof(Exchange::posted) / 2);
+    // The spare stage lies just before the exchange.
+    return Shape::kValuesApart ? room_ - sizeof(typename Memory<Shape>::Tile) : room_ + kKeyBytes;
   }
 
   template <class From, class To, bool kEvenFirst>

@@ -171,7 +171,7 @@ def paged_tiles(rows: int | None, d: int, d_v: int, listed: bool, arch: str) -> 
     token_bytes = 2 * (padded(front) + padded(d - front) + padded(d_v))
     tokens = next(tokens for tokens in (64, 32, 16) if tokens * token_bytes <= step_bytes)
     # Two steps are in flight. Hopper's tall products read shared memory, and hold one themselves.
-    stages = 1 if not pipelined else 2 if tall and roomy and programs == 1 else 3
+    stages = 1 if not pipelined else 2 if tall and roomy else 3
     # Where pages are `listed`, Triton gives half of the stages to loading their ids.
     return Tiles(height, tokens, 8 // programs, 2 * stages - 1 if listed else stages, programs)
 
