@@ -85,12 +85,14 @@ class Attender {
     if constexpr (Products::kByGroup) {
       // Here the softmax is the limit, so a maximum is only looked for once weights grow large.
       constexpr float kLargest = 256 << kHeadroom;
-      const auto stale = [&](int h) {
-        return added[h] > kLargest || sums_.softmax[h].max == -kInfinity;
-      };
-      if (token_scales()) raise_maxima(s, factors);  // or a huge weight would set the rows' units
-      weigh();
-      if (any_lane(stale(0) || stale(1))) raise_maxima(s, factors), weigh();
+      // A huge weight would also set the units of rows that have token scales.
+      const bool unset = sums_.softmax[0].max == -kInfinity || sums_.softmax[1].max == -kInfinity;
+#pragma unroll 1
+      for (bool raise = any_lane(unset || token_scales());; raise = true) {
+        if (raise) raise_maxima(s, factors);
+        weigh();
+        if (raise || !any_lane(added[0] > kLargest || added[1] > kLargest)) break;
+      }
     } else {
       raise_maxima(s, factors), weigh();
     }

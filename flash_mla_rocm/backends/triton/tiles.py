@@ -50,7 +50,7 @@ class _Target(NamedTuple):
 _AMPERE = (Tiles(32, 64, 8, 3, 1), Tiles(32, 32, 8, 3, 1), Tiles(16, 32, 4, 3, 2), _SMALLEST)
 _HOPPER = (Tiles(64, 32, 8, 3, 1), *_AMPERE)
 # With an id for each token, longer steps gain more than overlapping them with their loads does.
-_HOPPER_SCATTERED = Tiles(64, 64, 8, 2, 1)
+_HOPPER_SCATTERED = {64: Tiles(64, 64, 8, 2, 1), 16: Tiles(16, 64, 4, 2, 2)}
 _CDNA = (Tiles(16, 32, 4, 1, 2), _SMALLEST)
 _NVIDIA_CODED = tuple(
     Tiles(*sizes, fenced=True)
@@ -139,9 +139,9 @@ def decode_tiles(rows: int, keys: Keys, arch: str) -> Tiles:
     tiles = next(tiles for tiles in _fitting(keys, arch) if tiles.rows <= padded(rows))
     if keys.page_size % tiles.tokens == 0:
         return tiles
-    limit = shared_bytes_limit(arch)
-    if tiles == _HOPPER[0] and _shared_bytes(_HOPPER_SCATTERED, keys, False) <= limit:
-        tiles = _HOPPER_SCATTERED
+    if arch == "sm90" and not keys.coded and (longer := _HOPPER_SCATTERED.get(tiles.rows)):
+        if _shared_bytes(longer, keys, False) * longer.programs <= shared_bytes_limit(arch):
+            tiles = longer
     # Each token has its own id, and Triton gives half of the stages to loading those.
     return tiles._replace(stages=2 * tiles.stages - 1)
 
@@ -152,7 +152,7 @@ def front_channels(d: int) -> int:
     return half if 0 < d - half and padded(d - half) < half else d
 
 
-def paged_tiles(rows: int | None, d: int, d_v: int, listed: bool, arch: str) -> Tiles:
+def paged_tiles(rows: int | None, keys: Keys, listed: bool, arch: str) -> Tiles:
     """For requests of up to `rows` query rows per cache head, or None to suit any batch.
 
     There are three heights only, so that a change in the longest prefill compiles nothing.
@@ -160,6 +160,19 @@ def paged_tiles(rows: int | None, d: int, d_v: int, listed: bool, arch: str) -> 
     height = min(padded(max(rows, 1)), 64) if rows is not None else 64
     if arch == "cpu":
         return _INTERPRETED[0]._replace(rows=height)
+    tiles = _paged_tiles(height, keys, arch)
+    # Where pages are `listed`, Triton gives half of the stages to loading their ids.
+    return tiles._replace(stages=2 * tiles.stages - 1) if listed else tiles
+
+
+def _paged_tiles(height: int, keys: Keys, arch: str) -> Tiles:
+    d, d_v, front = keys.d, keys.d_v, front_channels(keys.d)
+    token_bytes = 2 * (padded(front) + padded(d - front) + padded(d_v))
+    if arch == "sm90" and height == _MIN_DOT and token_bytes <= 512:
+        # Warps must meet for every softmax, so a program has as few as can hold a step.
+        return (
+            Tiles(16, 32, 1, 3, 6) if keys.coded or token_bytes <= 256 else Tiles(16, 64, 2, 2, 3)
+        )
     target = _target(arch)
     pipelined, tall = target.tiles[0].stages > 1, height == 64
     # Sums of 64 rows by 256 channels take the registers of two programs.
@@ -167,13 +180,10 @@ def paged_tiles(rows: int | None, d: int, d_v: int, listed: bool, arch: str) -> 
     # Only Hopper has both the registers and the shared memory for long steps beside many rows.
     roomy = arch == "sm90" if tall else pipelined and target.shared_bytes > 128 * _KIB
     step_bytes = 64 * _KIB // programs if roomy else 16 * _KIB
-    front = front_channels(d)
-    token_bytes = 2 * (padded(front) + padded(d - front) + padded(d_v))
     tokens = next(tokens for tokens in (64, 32, 16) if tokens * token_bytes <= step_bytes)
     # Two steps are in flight. Hopper's tall products read shared memory, and hold one themselves.
     stages = 1 if not pipelined else 2 if tall and roomy else 3
-    # Where pages are `listed`, Triton gives half of the stages to loading their ids.
-    return Tiles(height, tokens, 8 // programs, 2 * stages - 1 if listed else stages, programs)
+    return Tiles(height, tokens, 8 // programs, stages, programs)
 
 
 def copied_tokens(channels: int, arch: str) -> int:

@@ -73,8 +73,8 @@ def paged_work(params: PagedAttentionParams, gpu: Hardware) -> Work:
     d, d_v, h_kv = params.keys.channels, params.values.channels, params.keys.heads
     queries, group = params.max_queries, params.out.shape[2] // h_kv
     rows = queries * group if params.split else None
-    tiles = paged_tiles(rows, d, d_v, params.table.ids is not None, gpu.arch)
+    keys, coded = Keys(d, d_v), params.keys.data.element_size() == 1
+    tiles = paged_tiles(rows, keys._replace(coded=coded), params.table.ids is not None, gpu.arch)
     grid = decode_grid(tiles, tiles.rows, h_kv, d_v, 1, params.split, gpu.processors)
     request_cost = sharing(tiles.rows, h_kv, gpu.processors).request_cost
-    keys = Keys(d, d_v)
     return Work(keys, params.requests, request_cost, queries, group, tiles, grid, params.cutting)
