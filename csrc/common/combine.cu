@@ -47,9 +47,14 @@ struct alignas(16) Floats {
   }
 };
 
-// Which of the places in the grid's first axis that share a merge this is.
+// Which of the blocks that share a merge this is.
 struct Helper {
   int index, count;
+
+  // From a place among those of the grid's first axis.
+  FMLA_DEVICE Helper over_grid() const {
+    return {static_cast<int>(blockIdx.y) * count + index, static_cast<int>(gridDim.y) * count};
+  }
 };
 
 // The pieces of a request of latent attention, as one block of the combine sees them.
@@ -67,7 +72,7 @@ struct LatentPieces {
       : r(results), record(split), place(r.grid.place(block)) {}
 
   FMLA_DEVICE Helper helper() const {
-    return {place.part - record.first_part - 1, record.splits - 1};
+    return Helper{place.part - record.first_part - 1, record.splits - 1}.over_grid();
   }
 
   FMLA_DEVICE int rows() const { return r.grid.rows_per_block; }
@@ -127,8 +132,9 @@ struct ItemPieces {
       : r(results), record(load_early(r.records[blockIdx.x])) {}
 
   FMLA_DEVICE Helper helper() const {
-    if (r.cutting.most) return {0, 1};
-    return {static_cast<int>(blockIdx.x) - record.first_part - 1, record.splits - 1};
+    if (r.cutting.most) return Helper{0, 1}.over_grid();
+    return Helper{static_cast<int>(blockIdx.x) - record.first_part - 1, record.splits - 1}
+        .over_grid();
   }
 
   FMLA_DEVICE int rows() const { return record.item.indices(); }
@@ -182,16 +188,17 @@ FMLA_DEVICE void fold_ways(int columns, RunningSoftmax& softmax, float (&sums)[8
   for (int i = 0; i < 8; ++i) posted[i][threadIdx.x] = sums[i];
   posted[8][threadIdx.x] = softmax.max, posted[9][threadIdx.x] = softmax.sum;
   __syncthreads();
-  if (threadIdx.x >= columns) return;
+  if (warp_id() * kWarpSize >= columns) return;
 
   // With no branch, all the loads are in flight together.
   constexpr int kOthers = kThreads / kWarpSize - 1;
   const int step = max(columns, kWarpSize);
   const auto other = [&](int k) { return threadIdx.x + (k + 1) * step; };
+  const auto exists = [&](int k) { return (k + 1) * step < kThreads; };
   float maxima[kOthers], highest = -kInfinity;
 #pragma unroll
   for (int k = 0; k < kOthers; ++k) {
-    maxima[k] = other(k) < kThreads ? posted[8][other(k)] : -kInfinity;
+    maxima[k] = exists(k) ? posted[8][other(k)] : -kInfinity;
     highest = fmaxf(highest, maxima[k]);
   }
   const float decay = softmax.raise(highest);
@@ -200,7 +207,7 @@ FMLA_DEVICE void fold_ways(int columns, RunningSoftmax& softmax, float (&sums)[8
 #pragma unroll
   for (int k = 0; k < kOthers; ++k) {
     const float weight = softmax.weight_of(maxima[k]);
-    const auto read = [&](int i) { return other(k) < kThreads ? posted[i][other(k)] : 0.f; };
+    const auto read = [&](int i) { return exists(k) ? posted[i][other(k)] : 0.f; };
     softmax.sum += weight * read(9);
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] += weight * read(i);
@@ -221,8 +228,7 @@ FMLA_DEVICE void merge(const Pieces& from) {
 
   const Helper helper = from.helper();
   const int row_columns = from.row_vectors() / kVectors;
-  for (int run = blockIdx.y * helper.count + helper.index;
-       run * columns < from.rows() * row_columns; run += gridDim.y * helper.count) {
+  for (int run = helper.index; run * columns < from.rows() * row_columns; run += helper.count) {
     const uint32_t item = run * columns + (threadIdx.x & (columns - 1));
     const int block_row = from.row_of(item * kVectors), column = item - block_row * row_columns;
     const Row row = from.row(block_row);
