@@ -93,16 +93,18 @@ def test_scratch_and_grid_are_bounded(arch):
     from flash_mla_rocm.backends.triton.launch import launches
 
     shapes = itertools.product([1, 20, 64, 128], [1, 3, 65536], [(576, 512), (1024, 1024), (8, 3)])
-    for (heads, s_q, (d, d_v)), processors in itertools.product(shapes, [8, 132, 304]):
+    settings = itertools.product(shapes, [8, 132, 304], ["bf16", "int8"])
+    for (heads, s_q, (d, d_v)), processors, form in settings:
         with torch.device("meta"):
-            params = decode_params(Case(heads, d, d_v), b=65536, s_q=s_q, processors=processors)
-        if tiles.why_no_tiles(tiles.Keys(d, d_v), arch):
+            case = Case(heads, d, d_v, form=form)
+            params = decode_params(case, b=65536, s_q=s_q, processors=processors)
+        if tiles.why_no_tiles(tiles.Keys(d, d_v, form == "int8"), arch):
             assert d == 1024
             continue
         decode, *combine = launches(params, Hardware(arch, arch, processors))
         (scratch,) = (item for item in decode.arguments if isinstance(item, Scratch))
         used = scratch.weighted.nbytes + scratch.statistics.nbytes + scratch.records.nbytes
-        assert used <= processors * 512 * 1024
+        assert used + scratch.queries.nbytes <= processors * 512 * 1024
         assert bool(used) == bool(combine)
         assert 0 < decode.programs < 2**31
 

@@ -228,4 +228,5 @@ def test_scratch_and_grid_are_bounded(arch):
         used = scratch.weighted.nbytes + scratch.statistics.nbytes + scratch.records.nbytes
         assert used <= processors * 512 * 1024
         assert bool(used) == bool(combine)
-        assert processors // 2 < attend.programs <= max(2 * processors, h_kv)
+        resident = max(8 // attend.warps, 2) * processors  # 8 warps fill an SM's registers
+        assert processors // 2 < attend.programs <= max(resident, h_kv)

@@ -110,7 +110,7 @@ def varied_paged_calls(arch):
 
     With so many heads nothing is split, which spares compiling a combine for each.
     """
-    case = PagedCase(h_kv=300)
+    case = PagedCase(h_kv=800)
     aiter = case._replace(form="fp8_e4m3fnuz", layouts=("x-packed", "shuffled"), token_scales=True)
     narrow = case._replace(d=8, d_v=16, dtype=torch.float16, form="fp16", page_size=5)
     calls = {

@@ -62,7 +62,7 @@ def quantized(*kind):
 
 def ragged():
     kind = "e4m3fnuz", "e4m3fnuz"
-    make_ragged(CPU, kind, [150, 3], [1, 2], h_q=8, page_size=1, logit_cap=30.0).check()
+    make_ragged(CPU, kind, [280, 3], [1, 2], h_q=8, page_size=1, logit_cap=30.0).check()
 
 
 def sparse(name, **shape):

@@ -13,7 +13,7 @@ from ...params import (
     SparsePrefillParams,
     sharing,
 )
-from .tiles import Grid, Keys, Tiles, decode_grid, decode_tiles, paged_tiles
+from .tiles import Grid, Keys, Tiles, decode_grid, decode_tiles, paged_tiles, parked_channels
 
 AttentionParams = MlaDecodeParams | SparseDecodeParams | SparsePrefillParams
 
@@ -64,6 +64,8 @@ def work_of(params: AttentionParams, gpu: Hardware) -> Work:
     group = params.out.shape[-2] // h_kv
     rows = queries * group
     tiles = decode_tiles(rows, keys, gpu.arch)
+    if parked_channels(tiles, keys) and h_kv * -(-rows // tiles.rows) > gpu.processors:
+        tiles = decode_tiles(tiles.rows // 2, keys, gpu.arch)  # or scratch would grow with the rows
     grid = decode_grid(tiles, rows, h_kv, keys.d_v, parts, split, gpu.processors)
     return Work(keys, requests, request_cost, queries, group, tiles, grid, cutting)
 
