@@ -21,7 +21,6 @@ from .prefill import PrefillCase
 from .workload import Case
 
 SMALLEST_BATCH = 32
-_ROUNDS = 15  # the clock of a GPU at its power limit wanders by more than the cost
 _ON: dict[str, Any] = {"enable_batch_invariant": True}
 
 
@@ -59,7 +58,7 @@ def measure(case: Case, device: torch.device) -> tuple[float, float, float]:
     graphs = {"default": timing.capture(work.ours())}
     with invariant_calls():
         graphs["invariant"] = timing.capture(work.ours())
-    us = timing.time_captured(graphs, _ROUNDS)
+    us = timing.time_captured(graphs)
     requests, exact = work.exact()
     error = relative_error(graphs["invariant"].output[requests], exact)
     return us["default"], us["invariant"], error
