@@ -56,7 +56,7 @@ def latent_cutting(
     if rows > BLOCK_ROWS:
         return _cutting(32, 48, most, parts, tokens)
     hidden = rows == 16 and cache.data.element_size() == 2
-    return _cutting(8 if gathered else 16, 24 if hidden else 48, most, parts, tokens)
+    return _cutting(8 if gathered else 16, 24 if hidden else 40, most, parts, tokens)
 
 
 def paged_cutting(cache_heads: int, processors: int, tokens: int) -> Cutting:
