@@ -34,7 +34,9 @@ def test_the_reference_alone_runs_every_call_and_claims_nothing(capsys):
     assert output.endswith("no kernel was checked.\n")
 
 
-def test_a_kernel_that_agrees(kernel_backend, capsys):
+@pytest.mark.parametrize("seconds", [1e-5, 12.0])
+def test_a_kernel_that_agrees(kernel_backend, seconds, monkeypatch, capsys):
+    monkeypatch.setattr("flash_mla_rocm.cli.check.seconds_per_call", lambda *_: seconds)
     assert check(kernel_backend, ONE) == 0
     ((name, error),) = ROW.findall(capsys.readouterr().out)
     assert name == ONE and 0 < float(error) < ERROR_LIMIT

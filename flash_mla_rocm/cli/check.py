@@ -63,7 +63,7 @@ def _outcome(sample: Sample, backend: str, device: torch.device) -> Outcome:
         with backends.use_backend(backend):
             call, got = _run(sample)
             error = max(distance(*pair) for pair in zip(got, expected, strict=True))
-            time = f"{seconds_per_call(call, device, _TIMED_SECONDS) * 1e6:>9,.0f} us"
+            time = f" {seconds_per_call(call, device, _TIMED_SECONDS) * 1e6:>8,.0f} us"
     except Exception as problem:  # the other calls belong in the report too
         refusal = f"the {backend} backend cannot run this call: "
         if isinstance(problem, ValueError) and str(problem).startswith(refusal):
