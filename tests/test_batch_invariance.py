@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from examples import invariant_decode
 from flash_mla_rocm import backends, flash_mla_with_kvcache, invariance, paged_attention
 from flash_mla_rocm.formats import Cache
 from flash_mla_rocm.params import TILE_TOKENS, sharing
@@ -207,3 +208,8 @@ def test_a_graph_follows_the_lengths(gpu_backend):
     case.lengths.copy_(case.lengths // 3)
     graph.replay()
     assert_same_bits(result, case.decode(**ON))
+
+
+def test_the_example(capsys):
+    invariant_decode.main()
+    assert capsys.readouterr().out.count("same bits alone: True") == 3

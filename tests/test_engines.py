@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import flash_mla_rocm
+from examples import engine_imports
 from flash_mla_rocm.device import hardware
 from flash_mla_rocm.integrations import vllm
 
@@ -234,3 +235,8 @@ def test_keywords_are_never_ignored(engine):
     for keyword in ("enable_batch_invariant", "use_legacy", "heads_per_group"):
         with pytest.raises(TypeError, match=keyword):
             engine.flash_mla_with_kvcache(**arguments, **{keyword: "yes"})
+
+
+def test_the_example(no_flash_mla, capsys):
+    engine_imports.main()
+    assert capsys.readouterr().out == "out [2, 1, 16, 512], same for both: True\n"
