@@ -60,16 +60,16 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   if (group == 0) {
     set_registers<kLaunched, Loop::kLoaderRegisters>();
     Filler(args, memory).run();
+    // The fence waits behind the copies in flight, which would hold up any other warp.
+    if (threadIdx.x == 0) {
+      if (args.results.partials.records) record_split(args, memory.share);
+      publish_to_next_kernel();
+    }
   } else if (group == 1) {
     set_registers<kLaunched, Loop::kScoreRegisters>();
     Scorer<Loop, Source>(args, memory).run();
   } else {
     set_registers<kLaunched, Loop::kValueRegisters>();
-    if (threadIdx.x == kBlockThreads - 1) {
-      if (args.results.partials.records) record_split(args, memory.share);
-      publish_to_next_kernel();
-    }
-    sync_warp();
     Accumulator<Loop, Source>(args, memory, static_cast<Half>(group - 2)).run();
   }
 }
