@@ -8,6 +8,7 @@
 // The main loop publishes its records early, so a block finds its work while that still runs.
 //
 // The order of a row's sums follows from its count of pieces alone, which batch invariance needs.
+#include <algorithm>
 #include <type_traits>
 
 #include "common/items.cuh"
@@ -18,7 +19,6 @@ namespace fmla {
 namespace {
 
 constexpr int kThreads = 256, kMostWays = kThreads / 8;
-constexpr int kRowsPerBlock = 16;  // the grid has a block for so many rows of the main loop's
 constexpr int kRowVectors = kValueWidth / 8;
 
 // Eight channels of a piece, as float16 numbers times a unit.
@@ -91,9 +91,9 @@ struct LatentPieces {
            rows();
   }
 
-  FMLA_DEVICE float lse(int row) const { return r.partials.lse[row]; }
+  FMLA_DEVICE float lse(uint32_t row) const { return r.partials.lse[row]; }
 
-  FMLA_DEVICE Stored load(int row, int vector) const {
+  FMLA_DEVICE Stored load(uint32_t row, uint32_t vector) const {
     const Partials& p = r.partials;
     if constexpr (std::is_same_v<Stored, Halves>) {
       return {reinterpret_cast<const uint4*>(p.out)[row * kRowVectors + vector],
@@ -152,9 +152,9 @@ struct ItemPieces {
     return (r.cutting.most ? at : Partials::slot(at, piece == 0)) * r.slot_rows;
   }
 
-  FMLA_DEVICE float lse(int row) const { return r.piece_lse[row]; }
+  FMLA_DEVICE float lse(uint32_t row) const { return r.piece_lse[row]; }
 
-  FMLA_DEVICE Stored load(int row, int vector) const {
+  FMLA_DEVICE Stored load(uint32_t row, uint32_t vector) const {
     return reinterpret_cast<const Floats*>(r.pieces)[row * row_vectors() + vector];
   }
 };
@@ -165,105 +165,131 @@ FMLA_DEVICE void for_each(float (&sums)[kVectors][8], Visit visit) {
   for (int i = 0; i < 8 * kVectors; ++i) visit(sums[i / 8][i % 8]);
 }
 
-// Folds the threads that are `columns` apart into the first `columns`.
-FMLA_DEVICE void fold_ways(int columns, RunningSoftmax& softmax, float (&sums)[8]) {
-  __shared__ float posted[10][kThreads];
-  if (columns == kThreads) return;
-  if (columns < kWarpSize) {
-    float highest = softmax.max;
-    for (int mask = columns; mask < kWarpSize; mask *= 2) {
-      highest = fmaxf(highest, from_lane_xor(highest, mask));
-    }
-    const float decay = softmax.raise(highest);
-#pragma unroll
-    for (float& sum : sums) sum *= decay;
-    for (int mask = columns; mask < kWarpSize; mask *= 2) {
-      softmax.sum += from_lane_xor(softmax.sum, mask);
-#pragma unroll
-      for (float& sum : sums) sum += from_lane_xor(sum, mask);
-    }
-  }
-  __syncthreads();  // the last run's have been read
-#pragma unroll
-  for (int i = 0; i < 8; ++i) posted[i][threadIdx.x] = sums[i];
-  posted[8][threadIdx.x] = softmax.max, posted[9][threadIdx.x] = softmax.sum;
-  __syncthreads();
-  if (warp_id() * kWarpSize >= columns) return;
-
-  // With no branch, all the loads are in flight together.
-  constexpr int kOthers = kThreads / kWarpSize - 1;
-  const int step = max(columns, kWarpSize);
-  const auto other = [&](int k) { return threadIdx.x + (k + 1) * step; };
-  const auto exists = [&](int k) { return (k + 1) * step < kThreads; };
-  float maxima[kOthers], highest = -kInfinity;
-#pragma unroll
-  for (int k = 0; k < kOthers; ++k) {
-    maxima[k] = exists(k) ? posted[8][other(k)] : -kInfinity;
-    highest = fmaxf(highest, maxima[k]);
+// Adds up the lanes that are `columns` apart.
+FMLA_DEVICE void fold_lanes(int columns, RunningSoftmax& softmax, float (&sums)[8]) {
+  float highest = softmax.max;
+  for (int mask = columns; mask < kWarpSize; mask *= 2) {
+    highest = fmaxf(highest, from_lane_xor(highest, mask));
   }
   const float decay = softmax.raise(highest);
 #pragma unroll
   for (float& sum : sums) sum *= decay;
+  for (int mask = columns; mask < kWarpSize; mask *= 2) {
+    softmax.sum += from_lane_xor(softmax.sum, mask);
 #pragma unroll
-  for (int k = 0; k < kOthers; ++k) {
-    const float weight = softmax.weight_of(maxima[k]);
-    const auto read = [&](int i) { return exists(k) ? posted[i][other(k)] : 0.f; };
-    softmax.sum += weight * read(9);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] += weight * read(i);
+    for (float& sum : sums) sum += from_lane_xor(sum, mask);
   }
 }
 
-// Each thread has kPieces x kVectors loads in flight. With several vectors, that is all the pieces.
+// What the threads of a block have summed. A count known in advance puts all loads in flight.
+struct Posted {
+  float4 sums[2][kThreads];
+  float2 statistics[kThreads];
+
+  template <int kOthers>
+  FMLA_DEVICE void add_to(RunningSoftmax& softmax, float (&own)[8]) const {
+    const auto other = [&](int k) { return threadIdx.x + (k + 1) * (kThreads / (kOthers + 1)); };
+    float2 theirs[kOthers];
+    float highest = -kInfinity;
+#pragma unroll
+    for (int k = 0; k < kOthers; ++k) {
+      theirs[k] = statistics[other(k)];
+      highest = fmaxf(highest, theirs[k].x);
+    }
+    const float decay = softmax.raise(highest);
+#pragma unroll
+    for (float& sum : own) sum *= decay;
+#pragma unroll
+    for (int k = 0; k < kOthers; ++k) {
+      const float weight = softmax.weight_of(theirs[k].x);
+      const float4 a = sums[0][other(k)], b = sums[1][other(k)];
+      softmax.sum += weight * theirs[k].y;
+      Floats{{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}.add_to(own, weight);
+    }
+  }
+};
+
+// Folds the threads that are `columns` apart into the first `columns`.
+FMLA_DEVICE void fold_ways(int columns, bool again, RunningSoftmax& softmax, float (&sums)[8]) {
+  __shared__ Posted posted;
+  if (columns == kThreads) return;
+  if (columns < kWarpSize) fold_lanes(columns, softmax, sums);
+  if (again) __syncthreads();  // the last run's have been read
+  posted.sums[0][threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
+  posted.sums[1][threadIdx.x] = {sums[4], sums[5], sums[6], sums[7]};
+  posted.statistics[threadIdx.x] = {softmax.max, softmax.sum};
+  __syncthreads();
+  if (threadIdx.x >= columns) return;
+  if (columns <= kWarpSize) return posted.add_to<kThreads / kWarpSize - 1>(softmax, sums);
+  if (columns == kThreads / 2) return posted.add_to<1>(softmax, sums);
+  posted.add_to<3>(softmax, sums);
+}
+
+// One thread's pieces: `way`, and every `ways`-th after it. It has kPieces x kVectors loads in
+// flight. Ways that have a piece fewer load the last one again, so that no load is conditional.
+template <int kPieces, int kVectors, class Pieces>
+FMLA_DEVICE void add_pieces(const Pieces& from, int block_row, int column, int way, int ways,
+                            RunningSoftmax& softmax, float (&sums)[kVectors][8]) {
+  const int pieces = from.record.splits, row_columns = from.row_vectors() / kVectors;
+  const uint32_t step = from.first_row(2) - from.first_row(1);
+  const uint32_t origin = from.first_row(1) - step + block_row;  // of all pieces but the first
+  const uint32_t first = from.first_row(0) + block_row;
+#pragma unroll 1
+  for (int batch = 0; batch < pieces; batch += ways * kPieces) {
+    wait_for_previous_kernel();
+    const auto is_over = [&](int i) { return i > 1 && batch + i * ways >= pieces; };
+    float lse[kPieces], highest = -kInfinity;
+    typename Pieces::Stored values[kPieces][kVectors];
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if (is_over(i)) break;
+      const int piece = min(batch + i * ways + way, pieces - 1);
+      const uint32_t at = i == 0 && piece == 0 ? first : origin + piece * step;
+      lse[i] = from.lse(at);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) values[i][v] = from.load(at, column + v * row_columns);
+    }
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if (batch + i * ways + way >= pieces) lse[i] = -kInfinity;
+      highest = fmaxf(highest, lse[i]);
+    }
+    const float decay = softmax.raise(highest);
+    for_each(sums, [&](float& sum) { sum *= decay; });
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if (is_over(i)) break;
+      const float weight = softmax.admit(lse[i]);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) values[i][v].add_to(sums[v], weight);
+    }
+  }
+}
+
+// With several vectors to a thread, kPieces is all the pieces.
 template <class Element, int kPieces, int kVectors, class Pieces>
 FMLA_DEVICE void merge(const Pieces& from) {
-  using Stored = typename Pieces::Stored;
-  const auto& record = from.record;
+  const Helper helper = from.helper();
+  const int pieces = from.record.splits, row_columns = from.row_vectors() / kVectors;
+  const int all_columns = from.rows() * row_columns;
 
   // Threads are [way, column], and a way takes every so many pieces.
   int way_bits = 0;
-  while (kPieces << way_bits < record.splits && 1 << way_bits < kMostWays) ++way_bits;
-  const int ways = 1 << way_bits, columns = kThreads >> way_bits;
-  const int way = (threadIdx.x << way_bits) / kThreads;
+  if constexpr (kVectors == 1) {
+    while (1 << way_bits < kMostWays && kPieces << way_bits < pieces) ++way_bits;
+  }
+  const int columns = kThreads >> way_bits, way = (threadIdx.x << way_bits) / kThreads;
 
-  const Helper helper = from.helper();
-  const int row_columns = from.row_vectors() / kVectors;
-  for (int run = helper.index; run * columns < from.rows() * row_columns; run += helper.count) {
+  for (int run = helper.index; run * columns < all_columns; run += helper.count) {
     const uint32_t item = run * columns + (threadIdx.x & (columns - 1));
     const int block_row = from.row_of(item * kVectors), column = item - block_row * row_columns;
     const Row row = from.row(block_row);
-    const int pieces = row.live ? record.splits : 0;
     uint4* const out = reinterpret_cast<uint4*>(row.in(from.r.q.out)) + column;
-    wait_for_previous_kernel();
-    const float sink = row.live ? element_or(from.sink(), row.head, -kInfinity) : 0;
     RunningSoftmax softmax;
     float sums[kVectors][8] = {};
-    for (int batch = 0; batch < pieces; batch += ways * kPieces) {
-      float lse[kPieces], highest = -kInfinity;
-      Stored values[kPieces][kVectors];
-#pragma unroll
-      for (int i = 0; i < kPieces; ++i) {
-        const int piece = batch + i * ways + way;
-        const bool exists = piece < pieces;
-        const int at = from.first_row(piece) + block_row;
-        lse[i] = exists ? from.lse(at) : -kInfinity;
-#pragma unroll
-        for (int v = 0; v < kVectors; ++v) {
-          values[i][v] = exists ? from.load(at, column + v * row_columns) : Stored{};
-        }
-      }
-#pragma unroll
-      for (const float x : lse) highest = fmaxf(highest, x);
-      const float decay = softmax.raise(highest);
-      for_each(sums, [&](float& sum) { sum *= decay; });
-#pragma unroll
-      for (int i = 0; i < kPieces; ++i) {
-        const float weight = softmax.admit(lse[i]);
-#pragma unroll
-        for (int v = 0; v < kVectors; ++v) values[i][v].add_to(sums[v], weight);
-      }
-    }
-    if constexpr (kVectors == 1) fold_ways(columns, softmax, sums[0]);
+    if (row.live) add_pieces<kPieces>(from, block_row, column, way, 1 << way_bits, softmax, sums);
+    const float sink = row.live ? element_or(from.sink(), row.head, -kInfinity) : 0;
+    if constexpr (kVectors == 1) fold_ways(columns, run > helper.index, softmax, sums[0]);
 
     if (way > 0 || !row.live) continue;
     const float normaliser = softmax.normaliser(sink);
@@ -302,7 +328,7 @@ __global__ void __launch_bounds__(kThreads, 2) listed_combine_kernel(const Liste
   let_next_kernel_start();
   using Stored = typename ListedPieces<Element>::Stored;
   const Divisor& blocks = args.results.grid.blocks_per_part;
-  const int halved = args.results.grid.rows_per_block > 2 * kRowsPerBlock;  // two turns to a slot
+  const int halved = args.results.grid.rows_per_block > 32;  // two turns to a slot
   const int turns = load_early(*args.listing.count) * blocks.value << halved;
   for (int turn = blockIdx.x; turn < turns; turn += gridDim.x) {
     const int slot = turn >> halved;
@@ -311,7 +337,7 @@ __global__ void __launch_bounds__(kThreads, 2) listed_combine_kernel(const Liste
         slot,
         {turn & halved, 1 << halved}};
     if (from.record.splits > 4) {
-      merge<Element, Stored::kInFlight, 1>(from);
+      merge<Element, std::min(Stored::kInFlight, 8), 1>(from);  // as registers allow
     } else if (from.record.splits > 2) {
       merge<Element, 4, Stored::kInFlightOfTwo / 2>(from);
     } else if (from.record.splits == 2) {
@@ -343,8 +369,7 @@ void launch_combine(const Results& results, const Listing& listing, int blocks, 
 }
 
 void launch_combine(const Results& results, int blocks, Stream stream) {
-  const LaunchShape shape{.grid = dim3(blocks, results.grid.rows_per_block / kRowsPerBlock),
-                          .threads = kThreads};
+  const LaunchShape shape{.grid = dim3(blocks, 2), .threads = kThreads};
   if (results.q.out_dtype == Dtype::kBfloat16) {
     launch<combine_kernel<Bfloat16, LatentPieces<Bfloat16>, Results>>(shape, results, stream);
   } else {
