@@ -7,7 +7,8 @@ namespace {
 
 // Costs count quarters of the time in which an SM gets a tile while all are reading.
 constexpr int kReadCost = 4, kItemCost = 20;
-constexpr int kLeastShare = 3 * kReadCost;
+constexpr int kLeastShare = 3 * kReadCost, kMostWhole = 6 * kReadCost;
+constexpr int kMostPieces = 20;  // of an item with several heads
 
 // Where a token's heads lie side by side, a tile takes several, so that memory is read in longer
 // stretches. The choice changes the order of sums, so a call that may not split makes none.
@@ -15,7 +16,13 @@ int head_bits(const PagedAttentionParams& p, bool split) {
   const bool by_token =
       p.table.page_size == 1 || p.keys.head_stride_bytes < p.keys.token_stride_bytes;
   if (!split || p.cutting.most || !by_token || p.values.along_tokens) return 0;
-  return std::countr_zero(static_cast<uint32_t>(p.q.cache_heads | kGroupWarps));
+  int bits = std::countr_zero(static_cast<uint32_t>(p.q.cache_heads | kGroupWarps));
+  // Fewer items are each in more pieces, which the combine must read.
+  while (bits > 0 && p.q.queries * p.q.group > kWarpRows / 2 &&
+         (int64_t{p.requests} * p.q.cache_heads >> bits) * kMostPieces < p.processors) {
+    --bits;
+  }
+  return bits;
 }
 
 Tiling tiling_of(const PagedAttentionParams& p, bool split, int products_cost) {
@@ -27,7 +34,8 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split, int products_cost) {
           .item_cost = kItemCost,
           .few_cost = Divisor(kReadCost),
           .many_cost = Divisor(products_cost),
-          .least_share = std::max(kLeastShare, products_cost)};
+          .least_share = std::max(kLeastShare, products_cost),
+          .most_whole = kMostWhole};
 }
 
 struct ListingArguments {

@@ -20,6 +20,7 @@ struct Tiling {
   int item_cost;
   Divisor few_cost, many_cost;  // of a tile, by its request's rows; at most 31
   int least_share;              // at least either cost of a tile
+  int most_whole = 0;           // an item whose tiles cost no more is not worth splitting
 
   int most_indices(int rows) const {
     const int few = (rows < few_rows ? rows : few_rows) << head_bits;
@@ -42,6 +43,7 @@ struct Piece {
 struct PartStart {
   int64_t share, position;
   int request, head, first_row;
+  Sequence sequence;
 };
 
 struct Work {
@@ -81,8 +83,9 @@ struct Work {
       const Cost cost = request + 1 == stretch.end ? last : cost_of(request);
       if (begin < position + cost.total()) {
         const int skipped = static_cast<uint64_t>(begin - position) / cost.of_heads;
-        PartStart found{share, position + skipped * cost.of_heads, request,
-                        skipped << cost.head_bits, 0};
+        PartStart found{share,   position + skipped * cost.of_heads,
+                        request, skipped << cost.head_bits,
+                        0,       cost.sequence};
         if (cost.several) skip_rows(found, begin);
         start = found;
       }
@@ -90,16 +93,13 @@ struct Work {
     }
   }
 
-  // Calls visit(piece) for each piece of a part in turn. Where `records` is true, this thread also
-  // tells the combine about the part.
+  // Calls visit(piece) for each piece of a part in turn.
   template <class Visit>
-  FMLA_DEVICE void walk(int part, const PartStart& start, bool records, Visit visit) const {
-    records = records && results.records && !results.cutting.most;
-    if (records) results.records[part].splits = 1;
+  FMLA_DEVICE void walk(int part, const PartStart& start, Visit visit) const {
     int64_t at = start.position - part * start.share;  // from the part's beginning
     int head = start.head, row = start.first_row;
     for (int request = start.request; request < batch.requests && at < start.share; ++request) {
-      const Sequence sequence = batch.sequence(request);
+      const Sequence sequence = request > start.request ? batch.sequence(request) : start.sequence;
       for (; head < results.q.cache_heads && at < start.share;
            head += 1 << head_bits_of(sequence)) {
         // An item in fixed pieces takes a turn for each, so that little is kept across a visit.
@@ -111,7 +111,7 @@ struct Work {
           const int first = tiles_before(-origin, tiles, cost);
           const int end = tiles_before(start.share - origin, tiles, cost);
           bool taken = first < end;
-          if (results.cutting.most || !results.records) {
+          if (results.cutting.most || !results.records || after - origin <= tiling.most_whole) {
             const int slots = (request * results.q.cache_heads + head) * results.cutting.most;
             taken = take_cut(piece, {first, end}, slots, rank);
           } else if (end - first < tiles) {
@@ -119,18 +119,32 @@ struct Work {
             piece.slot = Partials::slot(part, first == 0);
           }
           if (rank == 0) at = after, row += 1 << tiling.row_bits;
-          if (!taken) continue;
-          if (records && first > 0) {
-            const uint64_t share = start.share;
-            const int earlier = (-origin - 1) / share + 1, later = (at - cost.value) / share;
-            results.records[part] = {piece.item, part - earlier, earlier + 1 + later};
-          }
-          visit(piece);
+          if (taken) visit(piece);
         }
         row = 0;
       }
       head = 0;
     }
+  }
+
+  // Tells the combine about the item that a part begins in the middle of. One thread calls it.
+  FMLA_DEVICE void record_split(int part, const PartStart& start) const {
+    if (!results.records || results.cutting.most) return;
+    ItemRecord record{.splits = 1};
+    if (start.request < batch.requests) {
+      const Sequence& sequence = start.sequence;
+      const Piece whole = whole_item(sequence, start.head, start.first_row);
+      const int tiles = whole.end_tile - whole.begin_tile, cost = tile_cost(sequence).value;
+      // From the part's beginning to where the item's first and last tile start.
+      const int64_t first = start.position - part * start.share + tiling.item_cost;
+      const int64_t last = first + (tiles - 1) * cost;
+      if (first < 0 && last >= 0 && tiles * cost > tiling.most_whole) {
+        const uint64_t share = start.share;
+        const int earlier = (-first - 1) / share + 1, later = last / share;
+        record = {whole.item, part - earlier, earlier + 1 + later};
+      }
+    }
+    results.records[part] = record;
   }
 
   FMLA_DEVICE int rows_of(const Sequence& s) const {
@@ -175,6 +189,7 @@ struct Work {
     int64_t of_heads;  // of the items of one set of cache heads
     int head_bits, sets;
     bool several;  // items in a set
+    Sequence sequence;
 
     FMLA_DEVICE int64_t total() const { return of_heads * sets; }
   };
@@ -209,7 +224,7 @@ struct Work {
     const Sequence s = batch.sequence(request);
     const int rows = rows_of(s), block = 1 << tiling.row_bits;
     Cost cost{rows > 0 ? item_cost(s, 0) : 0, head_bits_of(s),
-              results.q.cache_heads >> head_bits_of(s), rows > block};
+              results.q.cache_heads >> head_bits_of(s), rows > block, s};
 #pragma unroll 4
     for (int row = block; row < rows; row += block) cost.of_heads += item_cost(s, row);
     return cost;
@@ -217,7 +232,7 @@ struct Work {
 
   // Moves from a head's first item to the one that holds `begin`.
   FMLA_DEVICE void skip_rows(PartStart& start, int64_t begin) const {
-    const Sequence s = batch.sequence(start.request);
+    const Sequence& s = start.sequence;
     const int rows = rows_of(s), block = 1 << tiling.row_bits;
     int64_t end = start.position;
 #pragma unroll 4

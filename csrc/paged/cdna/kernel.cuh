@@ -258,7 +258,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   memory.arguments.template fill<kBlockThreads>();
   args.work.find(blockIdx.x, memory.start, memory.cost_sums);
   __syncthreads();
-  memory.arguments.get().work.walk(blockIdx.x, memory.start, threadIdx.x == 0,
+  if (threadIdx.x == 0) memory.arguments.get().work.record_split(blockIdx.x, memory.start);
+  memory.arguments.get().work.walk(blockIdx.x, memory.start,
                                    [&](const Piece& piece) { Loop(memory, piece).run(); });
 }
 

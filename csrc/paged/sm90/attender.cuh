@@ -34,7 +34,10 @@ class Attender {
     // Bit 0 for the even tiles, and bit 1 for the odd.
     const int turns = uniform(idle ? 0 : seat.alternates && !halves ? 1 << warp_ / kGroupWarps : 3);
     const int end = uniform(piece_.end_tile);
-    for (int tile = uniform(piece_.begin_tile); tile < end; ++tile) {
+    const auto is_due = [&](int tile) {  // the widest loop has no register for `end`
+      return Shape::kValueChannels > 192 ? any_lane(tile < piece_.end_tile) : tile < end;
+    };
+    for (int tile = uniform(piece_.begin_tile); is_due(tile); ++tile) {
       memory_.stages.wait_for_contents(stage);
       if (turns >> (tile & 1) & 1) {
         if (Products::kByGroup && !Shape::kEncoded &&

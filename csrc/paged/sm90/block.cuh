@@ -16,7 +16,6 @@ constexpr int kCopiers = kGroupWarps - 1, kAttenders = 2 * kGroupWarps;
 constexpr int kWarps = kGroupWarps + kAttenders, kThreads = kWarps * kWarpSize;
 constexpr int kWarpRows = 16;  // query rows
 constexpr int kPostedPieces = 4;
-constexpr int kAttenderRegisters = 224;
 
 // A tile is four units of rows, so that each warp of a warpgroup can take one. A unit has at least
 // 4 KiB of keys.
@@ -42,6 +41,7 @@ struct Shape {
   static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
   // The widest queries and sums leave few registers for anything else.
   static constexpr bool kCrowded = kValues > 128;
+  static constexpr int kAttenderRegisters = kValues > 64 ? 224 : 208;
   // Widened keys and values share the exchange's room if they fit. Otherwise values take a stage's.
   static constexpr bool kValuesApart = kEncoded && kGroupProducts && kValues > 64;
   static constexpr int kStages =
@@ -55,6 +55,7 @@ struct Arguments {
   Scoring scoring;
   Source keys, values;
   bool boxes;  // whether the copy engine can take a tile in which every token is present
+  int box_rows;
   Timeline timeline;
   CUtensorMap key_map, value_map;
 };
@@ -118,13 +119,17 @@ struct PieceQueue : Ring<kPostedPieces> {
   }
 };
 
-// Where attenders that have the same query rows pass on their sums, 8 rows at a time. At other
-// times each has an eighth of that room to itself.
+// Where attenders that have the same query rows pass on their sums, 8 rows at a time. A place has
+// room for 128 channels, and more run on into the next. At other times each warp has its own.
 struct Exchange {
-  using Posted = float2[256 / 8][kWarpSize];
+  static constexpr int kPlacePairs = 128 / 8;
 
-  Posted posted[kAttenders / 2];
-  float4 statistics[kAttenders / 2][8];  // of a row: max, sum and unit
+  float2 posted[kAttenders * kPlacePairs][kWarpSize];
+  float4 statistics[kAttenders][8];  // of a row: max, sum and unit
+
+  FMLA_DEVICE float2& pair(int place, int index) {
+    return posted[place * kPlacePairs + index][lane_id()];
+  }
 
   FMLA_DEVICE uint32_t own(int warp) const {
     return shared_address(posted) + warp * (sizeof(posted) / kAttenders);
@@ -147,6 +152,7 @@ struct Memory {
   TileNote notes[Shape::kStages];
   uint32_t present[Shape::kStages][Shape::kRows / 32];  // a bit a row. Absent rows are zeros
   Stages stages;
+  Barrier landed[Shape::kStages];  // the boxes of a tile that its copier must trim
   PieceQueue queue;
   PartStart start;
   int64_t warp_sums[kGroupWarps];

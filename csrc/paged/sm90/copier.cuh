@@ -25,6 +25,7 @@ class Copier {
       for (; tile < end; tile += kCopiers, stage_.advance(kCopiers)) {
         const Ids ids = next;
         next = look_up(piece, tile + kCopiers);
+        opening_ &= stage_.phase() == 0;
         copy(piece, tile, ids);
       }
       skipped = tile - end;
@@ -33,9 +34,10 @@ class Copier {
 
  private:
   static constexpr int kLaneRows = Shape::kRows / kWarpSize;
+  static constexpr int kTogether = 4;  // boxes
 
-  // Pages, or -1 for a token that no row of the item sees. For a tile in boxes a lane has just one,
-  // for kLaneRows consecutive rows. Otherwise it has one for every 32nd row.
+  // Pages, or -1 for a token or box that no row of the item sees. For a tile in boxes a lane has
+  // just one, for kLaneRows consecutive rows. Otherwise it has one for every 32nd row.
   struct Ids {
     bool boxed;
     int pages[kLaneRows];
@@ -48,11 +50,29 @@ class Copier {
   FMLA_DEVICE Ids look_up(const Piece& piece, int tile) const {
     Ids ids{};
     if (any_lane(tile >= piece.end_tile)) return ids;
-    if (!any_lane(args_.boxes & lies_in(piece.seen, piece, tile))) return look_up_rows(piece, tile);
+    const Span seen = piece.seen;
+    if (!any_lane(args_.boxes & (may_trim() | lies_in(seen, piece, tile)))) {
+      return look_up_rows(piece, tile);
+    }
+    const int token = token_at<Shape>(piece, tile, fresh_lane_id() * kLaneRows);
     ids.boxed = true;
-    ids.pages[0] =
-        batch_.page_of(piece.sequence, token_at<Shape>(piece, tile, lane_id() * kLaneRows));
+    ids.pages[0] = is_box_seen(seen, token) ? batch_.page_of(piece.sequence, token) : -1;
     return ids;
+  }
+
+  // Whether a tile that is seen only in part can come in boxes too. A lone warp takes two
+  // microseconds to copy one in runs, which only matters while the attenders have no other.
+  FMLA_DEVICE bool may_trim() const {
+    return opening_ && !Shape::Values::kAlongTokens &&
+           !(Shape::kEncoded && args_.scoring.token_scales);
+  }
+
+  FMLA_DEVICE int box_rows() const {
+    return Shape::Values::kAlongTokens ? kStepTokens : args_.box_rows;
+  }
+
+  FMLA_DEVICE bool is_box_seen(Span seen, int token) const {
+    return ((token | (box_rows() - 1)) >= seen.begin) & ((token & -box_rows()) < seen.end);
   }
 
   FMLA_DEVICE Ids look_up_rows(const Piece& piece, int tile) const {
@@ -75,51 +95,94 @@ class Copier {
   }
 
   FMLA_DEVICE void copy(const Piece& piece, int tile, Ids ids) {
-    if (ids.boxed && any_lane(!exists(ids.pages[0]))) ids = look_up_rows(piece, tile);
+    const int own_token = token_at<Shape>(piece, tile, fresh_lane_id() * kLaneRows);
+    if (ids.boxed && any_lane(!exists(ids.pages[0]) & is_box_seen(piece.seen, own_token))) {
+      ids = look_up_rows(piece, tile);
+    }
+    Barrier& filled = memory_.stages.filled[stage_.entry()];
+    const bool whole = Shape::Values::kAlongTokens || any_lane(lies_in(piece.seen, piece, tile));
     TileNote note{.plain = lies_in(piece.seen_by_all, piece, tile) && args_.scoring.plain(),
                   .impossible = piece.sequence.keys < 0,
                   .boxed = any_lane(ids.boxed)};
     if (note.boxed) {
-      copy_boxes(piece, slot_of(piece, tile, lane_id() * kLaneRows, ids.pages[0]));
+      copy_boxes(piece, slot_of(piece, tile, fresh_lane_id() * kLaneRows, ids.pages[0]),
+                 whole ? filled : landed());
+      if (!whole) trim(piece, tile);
     } else {
       copy_runs(piece, tile, ids, note);
     }
-    Barrier& filled = memory_.stages.filled[stage_.entry()];
     if (lane_id() == 0) memory_.notes[stage_.entry()] = note;
     filled.arrive_after_copies();
     sync_warp();
-    if (elect_lane()) filled.arrive_expecting(note.boxed ? sizeof(memory_.tiles[0]) : 0);
+    if (elect_lane()) filled.arrive_expecting(note.boxed && whole ? sizeof(memory_.tiles[0]) : 0);
   }
 
-  FMLA_DEVICE void copy_boxes(const Piece& piece, Slot own) {
+  FMLA_DEVICE void copy_boxes(const Piece& piece, Slot own, const Barrier& filled) {
     // Other blocks of rows will want the same tokens.
     const bool shared =
         piece.item.rows < piece.item.request.queries * args_.work.results.group.value;
     const L2Policy policy = any_lane(shared) ? L2Policy::kNormal : L2Policy::kEvictFirst;
-    const Barrier& filled = memory_.stages.filled[stage_.entry()];
     const uint32_t keys = shared_address(&memory_.tiles[stage_.entry()]);
-    Slot slots[Shape::kRows / kStepTokens];
+    const int rows = box_rows();
+#pragma unroll 1
+    for (int first = 0; first < Shape::kRows; first += kTogether * rows) {
+      Slot slots[kTogether];
 #pragma unroll
-    for (int row = 0; row < Shape::kRows; row += kStepTokens) {
-      const int lane = row / kLaneRows;
-      slots[row / kStepTokens] = {from_lane(own.page, lane), from_lane(own.place, lane),
-                                  from_lane(own.head, lane)};
-    }
-    memory_.stages.wait_for_room(stage_);
-    if (elect_lane()) {
-#pragma unroll
-      for (int row = 0; row < Shape::kRows; row += kStepTokens) {
-        Shape::Keys::copy_boxes(args_.keys, keys, row, slots[row / kStepTokens],
-                                {args_.key_map, filled, policy});
+      for (int i = 0; i < kTogether; ++i) {
+        const uint32_t lane = static_cast<uint32_t>(first + i * rows) / kLaneRows;
+        slots[i] = {from_lane(own.page, lane), from_lane(own.place, lane),
+                    from_lane(own.head, lane)};
       }
+      if (first == 0) memory_.stages.wait_for_room(stage_);
+      if (elect_lane()) {
 #pragma unroll
-      for (int row = 0; row < Shape::kRows; row += kStepTokens) {
-        Shape::Values::copy_boxes(args_.values, keys + Shape::kKeyBytes, row,
-                                  slots[row / kStepTokens], {args_.value_map, filled, policy});
+        for (int i = 0; i < kTogether; ++i) {
+          Shape::Keys::copy_boxes(args_.keys, keys, first + i * rows, slots[i],
+                                  {args_.key_map, filled, policy});
+        }
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          Shape::Values::copy_boxes(args_.values, keys + Shape::kKeyBytes, first + i * rows,
+                                    slots[i], {args_.value_map, filled, policy});
+        }
       }
+      sync_warp();
     }
-    copy_scales<kLaneRows>(lane_id() * kLaneRows, own, true);
-    if (lane_id() < kLaneRows) memory_.present[stage_.entry()][lane_id()] = ~0u;
+    copy_scales<kLaneRows>(fresh_lane_id() * kLaneRows, own, true);
+    if (const int lane = fresh_lane_id(); lane < kLaneRows) {
+      memory_.present[stage_.entry()][lane] = ~0u;
+    }
+  }
+
+  FMLA_DEVICE Barrier& landed() const { return memory_.landed[stage_.entry()]; }
+
+  // Waits for the boxes, and clears the values that no row sees, which may be NaN.
+  FMLA_DEVICE void trim(const Piece& piece, int tile) {
+    if constexpr (!Shape::Values::kAlongTokens) {
+      using Values = typename Shape::Values;
+      sync_warp();
+      if (elect_lane()) landed().arrive_expecting(sizeof(memory_.tiles[0]));
+      const uint32_t values = shared_address(memory_.tiles[stage_.entry()].values);
+#pragma unroll 1
+      for (int row = fresh_lane_id(); row < Shape::kRows; row += kWarpSize) {
+        const int token = token_at<Shape>(piece, tile, row);
+        const bool seen = (token >= piece.seen.begin) & (token < piece.seen.end);
+        const uint32_t present = lanes_where(seen);
+        if (lane_id() == 0) memory_.present[stage_.entry()][row / kWarpSize] = present;
+        landed().wait(0);
+        if (seen) continue;
+#pragma unroll 1
+        for (uint32_t line = 0; line < Shape::kValueBytes; line += Values::kChunkBytes) {
+#pragma unroll
+          for (int run = 0; run < kLineRuns; ++run) {
+            store_shared(values + line + Values::offset(row, run), uint4{});
+          }
+        }
+      }
+      fence_for_async_units();
+      sync_warp();
+      landed().arrive_if(lane_id() == 0);  // an empty phase, so that the next is even too
+    }
   }
 
   FMLA_DEVICE void copy_runs(const Piece& piece, int tile, Ids ids, TileNote& note) {
@@ -165,6 +228,7 @@ class Copier {
   const Batch& batch_;
   Memory<Shape>& memory_;
   typename Memory<Shape>::Stages::Cursor stage_;
+  bool opening_ = true;  // no stage has been used twice
 };
 
 }  // namespace fmla::paged

@@ -17,10 +17,12 @@ FMLA_DEVICE void walk(const Arguments& args, const PartStart& start, PieceQueue&
   if (args.deal.pieces) {
     args.deal.walk(args.work, blockIdx.x, post);
   } else {
-    args.work.walk(blockIdx.x, start, lane_id() == 0, post);
+    args.work.walk(blockIdx.x, start, post);
   }
   post({});
-  if (lane_id() == 0) publish_to_next_kernel();
+  if (lane_id() > 0) return;
+  args.work.record_split(blockIdx.x, start);
+  publish_to_next_kernel();
 }
 
 // The next piece's queries arrive while the last one's results are written, if registers allow.
@@ -69,6 +71,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (elect_lane()) {
     memory.stages.init(warp, Copier<Shape>::kArrivals, kAttenders);
     memory.queue.init(warp, 1, kCopiers + kAttenders);
+    if (warp < Shape::kStages) memory.landed[warp].init(1);
     fence_for_async_units();
     if (warp == kWarps - 2 && args.boxes) prefetch_map(args.key_map);
     if (warp == kWarps - 1 && args.boxes && args.values.has_long_lines())
@@ -86,14 +89,14 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   constexpr int kLaunched = 65536 / kThreads / 8 * 8;
   if (warp < kGroupWarps) {
-    set_registers<kLaunched, 3 * kLaunched - 2 * kAttenderRegisters>();
+    set_registers<kLaunched, 3 * kLaunched - 2 * Shape::kAttenderRegisters>();
     if (warp == kCopiers) {
       walk(args, memory.start, memory.queue);
     } else {
       Copier<Shape>(args, memory).run(warp);
     }
   } else {
-    set_registers<kLaunched, kAttenderRegisters>();
+    set_registers<kLaunched, Shape::kAttenderRegisters>();
     attend(args, memory, warp - kGroupWarps);
   }
 }
@@ -112,6 +115,7 @@ void launch_shape(const PagedAttentionParams& p, Stream stream) {
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
+  args.box_rows = box_rows(p);
   args.timeline = p.timeline;
   const ItemResults& results = args.work.results;
   if (args.deal.pieces) launch_listing(work, args.deal, stream);
@@ -136,8 +140,10 @@ void launch_layouts(const PagedAttentionParams& p, Stream stream) {
 
 template <class Number>
 void launch_widths(const PagedAttentionParams& p, Stream stream) {
+  const bool rows = !p.values.along_tokens && p.keys.channel_stride_bytes == kRunBytes &&
+                    p.values.channel_stride_bytes == kRunBytes;
   const auto has = [&](int keys, int values) {
-    return !p.values.along_tokens && p.keys.channels == keys && p.values.channels == values;
+    return rows && p.keys.channels == keys && p.values.channels == values;
   };
   if (has(64, 64)) return launch_shape<Shape<Number, 64, 64>>(p, stream);
   if (has(192, 128)) return launch_shape<Shape<Number, 192, 128>>(p, stream);

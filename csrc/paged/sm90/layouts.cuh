@@ -1,7 +1,7 @@
 // How the keys or the values of a tile lie in shared memory, and how they get there. Each layout
 // follows its cache's, so that the copy engine moves long lines. Lanes copy what the engine cannot.
 //
-// A row of a tile is one token of one head. One lane calls `copy_boxes`, for 16 rows of one page;
+// A row of a tile is one token of one head. One lane calls `copy_boxes`, for a box of one page;
 // a warp calls `copy_runs`, for 32 rows, with the slot of one in each lane.
 #pragma once
 
@@ -14,20 +14,30 @@
 namespace fmla::paged {
 
 constexpr int kRunBytes = 16, kLineBytes = 128, kLineRuns = kLineBytes / kRunBytes;
-constexpr int kStepTokens = 16;  // what one product sums over, and what a box of rows holds
+constexpr int kStepTokens = 16;  // what one product sums over
 
 // In shared memory a row takes whole lines, though one of 64 or 192 bytes leaves some unused.
 constexpr int whole_lines(int bytes) { return (bytes + kLineBytes - 1) / kLineBytes * kLineBytes; }
 
 struct Source {
   Pages pages;
-  bool boxes = false;    // whether the copy engine can take 16 rows at a time
+  bool boxes = false;    // whether the copy engine can take a box of rows at a time
   bool unpaged = false;  // pages of one token, in order: the map has them as its lines
   int line_bits = 7;     // of the bytes in a line of Columns
 
   // Whether boxes come through a tensor map. Shorter lines are copied with none, and not swizzled.
   constexpr bool has_long_lines() const { return line_bits >= 6; }
 };
+
+inline bool is_unpaged(const PagedAttentionParams& p) {
+  return !p.table.ids.data && p.table.page_size == 1;
+}
+
+// Only Rows has boxes of half a step.
+inline int box_rows(const PagedAttentionParams& p) {
+  const bool whole = p.table.page_size % kStepTokens == 0 || is_unpaged(p) || p.values.along_tokens;
+  return whole ? kStepTokens : kStepTokens / 2;
+}
 
 // What a copy by the engine needs besides its addresses.
 struct Engine {
@@ -51,6 +61,7 @@ FMLA_DEVICE void copy_rows(const Pages& pages, uint32_t tile, int first_row, Slo
                            uint32_t present) {
   constexpr int kLanes = std::min(Layout::kRuns, kLineRuns), kRows = kWarpSize / kLanes;
   constexpr int kTogether = 4;  // a lone warp would wait for each exchange of addresses
+  const int64_t run_stride = Layout::kMayBeStrided ? pages.channel_stride_bytes : kRunBytes;
   const std::byte* const own = slot.in(pages);
   const uint32_t lane = fresh_lane_id() % kWarpSize, run = lane % kLanes;
 #pragma unroll 1
@@ -59,7 +70,7 @@ FMLA_DEVICE void copy_rows(const Pages& pages, uint32_t tile, int first_row, Slo
     const std::byte* sources[kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
-      sources[i] = pointer_from_lane(own, first + i * kRows) + run * pages.channel_stride_bytes;
+      sources[i] = pointer_from_lane(own, first + i * kRows) + run * run_stride;
     }
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
@@ -67,8 +78,8 @@ FMLA_DEVICE void copy_rows(const Pages& pages, uint32_t tile, int first_row, Slo
 #pragma unroll
       for (int on = 0; on < Layout::kRuns; on += kLineRuns) {
         if (on + kLanes > Layout::kRuns && on + run >= Layout::kRuns) continue;
-        copy_async(Layout::runs_on(target, on), sources[i] + on * pages.channel_stride_bytes,
-                   present >> first >> i * kRows & 1);
+        copy_async(Layout::runs_on(target, on), sources[i], present >> first >> i * kRows & 1);
+        sources[i] += kLineRuns * run_stride;
       }
     }
   }
@@ -77,7 +88,7 @@ FMLA_DEVICE void copy_rows(const Pages& pages, uint32_t tile, int first_row, Slo
 // [128 bytes of channels][row][those bytes], swizzled. Warpgroup products can read it.
 template <int kRows, int kChannels, int kNumberBytes>
 struct Rows {
-  static constexpr bool kAlongTokens = false;
+  static constexpr bool kAlongTokens = false, kMayBeStrided = kChannels == 128;  // launch_layouts
   static constexpr int kRowBytes = kChannels * kNumberBytes, kRuns = kRowBytes / kRunBytes;
   static constexpr int kChunkBytes = kRows * kLineBytes, kStepBytes = kStepTokens * kLineBytes;
 
@@ -92,12 +103,12 @@ struct Rows {
   }
 
   static Source describe(CUtensorMap& map, const Pages& pages, const PagedAttentionParams& p) {
-    Source source{.pages = pages, .unpaged = !p.table.ids.data && p.table.page_size == 1};
+    Source source{.pages = pages, .unpaged = is_unpaged(p)};
     Planes planes = planes_of(pages, p, kRowBytes, {p.table.page_size, pages.token_stride_bytes});
     if (source.unpaged) std::swap(planes.lines, planes.pages);
     source.boxes = pages.channel_stride_bytes == kRunBytes &&
-                   (source.unpaged || p.table.page_size % kStepTokens == 0) &&
-                   encode_planes(map, planes, {kLineBytes, kStepTokens, true});
+                   (source.unpaged || p.table.page_size % box_rows(p) == 0) &&
+                   encode_planes(map, planes, {kLineBytes, box_rows(p), true});
     return source;
   }
 
@@ -121,6 +132,7 @@ struct Rows {
 // [16 rows][run][row][16 bytes], for x-packed keys.
 template <int kRows, int kChannels, int kNumberBytes>
 struct Packed {
+  static constexpr bool kMayBeStrided = true;
   static constexpr int kRuns = kChannels * kNumberBytes / kRunBytes;
   static constexpr int kLine = kStepTokens * kRunBytes, kStepBytes = kRuns * kLine;
 

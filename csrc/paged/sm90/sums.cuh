@@ -34,25 +34,37 @@ class Sums {
     const Seat seat(args.work, piece.item, warp);
     // Among so many consecutive warps, those that are `apart` have the same rows of the same head.
     const int warps = uniform(seat.alternates ? kAttenders : kGroupWarps);
-    const int apart = uniform(seat.few ? 1 << piece.item.head_bits : kGroupWarps);
+    int apart = uniform(seat.few ? 1 << piece.item.head_bits : kGroupWarps);
     const int rank = warp & (warps - 1);
     const float factor = args.scoring.value_factor(piece.item.first_head + seat.head);
+    for (RunningSoftmax& row : softmax) row.sum = sum_over_row(row.sum);
+    const bool shared_rows = apart < warps;
+    int halves = any_lane(piece.item.rows > 8) ? 2 : 1, first_half = 0;
+    if (!Shape::kCrowded && shared_rows && halves == 2) {
+      // Two such warps trade, so that each is left with 8 of the rows.
+      first_half = (rank & apart) > 0;
+      if (first_half) swap_halves();
+      sync_attenders();
+      post(1, exchange, warp);
+      sync_attenders();
+      take(0, exchange, warp ^ apart);
+      halves = 1, apart *= 2;
+    }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      if (h == 1 && any_lane(piece.item.rows <= 8)) break;
-      softmax[h].sum = sum_over_row(softmax[h].sum);
-      if (apart < warps) sync_attenders();
+      if (h == halves) break;
+      if (shared_rows) sync_attenders();
 #pragma unroll 1
       for (int half = warps / 2; half >= apart; half /= 2) {
-        Exchange::Posted& posted = exchange.posted[(rank & (half - 1)) + (warp - rank) / 2];
-        auto& statistics = exchange.statistics[&posted - exchange.posted];
-        if (rank >= half && rank < 2 * half) post(h, posted, statistics);
+        const int place = 2 * (rank & (half - 1)) + warp - rank;
+        if (rank >= half && rank < 2 * half) post(h, exchange, place);
         sync_attenders();
-        if (rank < half) take(h, posted, statistics);
+        if (rank < half) take(h, exchange, place);
         sync_attenders();
       }
       if (rank >= apart) continue;
-      const RowTarget target(args.work.results, piece, piece.item.index(seat.head, seat.row(h)));
+      const RowTarget target(args.work.results, piece,
+                             piece.item.index(seat.head, seat.row(first_half + h)));
       scale(h, target.normaliser(softmax[h]) * factor * unit(h));
       if (target.live() && lane_id() % 4 == 0) target.store_statistics(softmax[h]);
       if (any_lane(piece.slot != Partials::kWhole)) {
@@ -79,18 +91,30 @@ class Sums {
     for (int pair = 0; pair < kPairs; ++pair) visit(pair, at(h, pair, 0), at(h, pair, 1));
   }
 
-  FMLA_DEVICE void post(int h, Exchange::Posted& posted, float4 (&statistics)[8]) {
-    if (lane_id() % 4 == 0) statistics[lane_id() / 4] = {softmax[h].max, softmax[h].sum, unit(h)};
-    for_each_pair(h, [&](int pair, float x, float y) { posted[pair][lane_id()] = {x, y}; });
+  FMLA_DEVICE void swap_halves() {
+    const auto swap = [](auto& a, auto& b) {
+      const auto first = a;
+      a = b, b = first;
+    };
+    swap(softmax[0], softmax[1]), swap(units[0], units[1]);
+    for_each_pair(
+        0, [&](int pair, float& x, float& y) { swap(x, at(1, pair, 0)), swap(y, at(1, pair, 1)); });
   }
 
-  FMLA_DEVICE void take(int h, const Exchange::Posted& posted, const float4 (&statistics)[8]) {
-    const float4 other = statistics[lane_id() / 4];
+  FMLA_DEVICE void post(int h, Exchange& exchange, int place) {
+    if (lane_id() % 4 == 0) {
+      exchange.statistics[place][lane_id() / 4] = {softmax[h].max, softmax[h].sum, unit(h)};
+    }
+    for_each_pair(h, [&](int pair, float x, float y) { exchange.pair(place, pair) = {x, y}; });
+  }
+
+  FMLA_DEVICE void take(int h, Exchange& exchange, int place) {
+    const float4 other = exchange.statistics[place][lane_id() / 4];
     const float own = softmax[h].raise(other.x) * unit(h), weight = softmax[h].weight_of(other.x);
     softmax[h].sum += weight * other.y, units[h] = 1;
     const float theirs = weight * other.z;
     for_each_pair(h, [&](int pair, float& x, float& y) {
-      const float2 sums = posted[pair][lane_id()];
+      const float2 sums = exchange.pair(place, pair);
       x = own * x + theirs * sums.x, y = own * y + theirs * sums.y;
     });
   }
