@@ -160,6 +160,7 @@ PYBIND11_MODULE(_native, module) {
   using namespace fmla;
   module.attr("ARCH") = FLASH_MLA_ROCM_ARCH;
   module.def("block_rows", block_rows);
+  module.def("prefill_block_rows", prefill_block_rows);
   module.def("scratch_bytes", scratch_bytes);
   module.def("cutting_scratch_bytes", [](int rows, int cache_heads, py::handle sharing_fields) {
     Sharing sharing;

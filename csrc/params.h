@@ -195,6 +195,9 @@ struct PagedAttentionParams {
 // The query rows that one block takes, out of `rows` per cache head. It selects the main loop.
 constexpr int block_rows(int rows) { return rows <= 16 ? 16 : rows <= 32 ? 32 : 64; }
 
+// The same for sparse prefill over a 16-bit cache.
+int prefill_block_rows(int heads);
+
 // Room for the partial results of a call that splits requests over `parts`.
 size_t scratch_bytes(int rows, int cache_heads, int parts);
 size_t paged_scratch_bytes(const PagedAttentionParams& params);

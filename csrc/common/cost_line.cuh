@@ -14,9 +14,14 @@ FMLA_DEVICE int64_t share_of(int64_t total, const Divisor& parts) {
   return static_cast<uint64_t>(total - 1) / static_cast<uint32_t>(parts.value) + 1;
 }
 
-// The line is measured by the first kWarps warps of a block, which all make the same calls.
+// The line is measured by a team of kWarps consecutive warps, which all make the same calls.
 template <int kWarps>
-FMLA_DEVICE void sync_first_warps() {
+FMLA_DEVICE uint32_t thread_in_team() {
+  return threadIdx.x % (kWarps * kWarpSize);
+}
+
+template <int kWarps>
+FMLA_DEVICE void sync_team() {
   sync_threads<2, kWarps * kWarpSize>();
 }
 
@@ -42,9 +47,9 @@ FMLA_DEVICE Prefix block_prefix(int64_t value, int64_t (&warp_sums)[kWarps]) {
     const int64_t below = from_lane_below(inclusive, distance);
     if (lane_id() >= distance) inclusive += below;
   }
-  const int warp = warp_id();
+  const int warp = uniform(static_cast<int>(thread_in_team<kWarps>() / kWarpSize));
   if (lane_id() == kWarpSize - 1) warp_sums[warp] = inclusive;
-  sync_first_warps<kWarps>();
+  sync_team<kWarps>();
   Prefix prefix{inclusive - value, 0};
   for (int other = 0; other < kWarps; ++other) {
     prefix.total += warp_sums[other];
@@ -62,7 +67,7 @@ struct Stretch {
 template <int kWarps, class Cost>
 FMLA_DEVICE Stretch lay_out(int requests, Cost cost, int64_t (&warp_sums)[kWarps]) {
   const uint32_t count = requests, each = count / (kWarps * kWarpSize) + 1;
-  const int begin = min(threadIdx.x * each, count), end = min(begin + each, count);
+  const int begin = min(thread_in_team<kWarps>() * each, count), end = min(begin + each, count);
   int64_t length = 0;
   for (int request = begin; request < end; ++request) length += cost(request);
   const Prefix prefix = block_prefix(length, warp_sums);

@@ -35,7 +35,7 @@ FMLA_DEVICE Share share_between(const Sharing& sharing, PlacedCut begin, PlacedC
 template <int kWarps>
 class ShareFinder {
  public:
-  // The first kWarps warps call it. `tiles(request)` counts a request's tiles.
+  // A team of kWarps warps calls it. `tiles(request)` counts a request's tiles.
   template <class Tiles>
   FMLA_DEVICE Share find(const DividedSharing& sharing, int part, Tiles tiles) {
     const auto cost = [&](int request) { return sharing.request_cost + tiles(request); };
@@ -55,7 +55,7 @@ class ShareFinder {
     const int32_t* row = sharing.plan + part * kPlanColumns;
     const Cut cuts[2] = {{row[0], row[1]}, {row[2], row[3]}};
     int64_t sums[3] = {};
-    for (uint32_t request = threadIdx.x; request < sharing.requests;
+    for (uint32_t request = thread_in_team<kWarps>(); request < sharing.requests;
          request += kWarps * kWarpSize) {
       const int units = cost(request);
       sums[0] += request < cuts[0].request ? units : 0;
@@ -99,7 +99,7 @@ class ShareFinder {
       }
       start += units;
     }
-    sync_first_warps<kWarps>();
+    sync_team<kWarps>();
     for (int side = 0; side < 2; ++side) {
       const bool inside = (part + side) * share < stretch.total;
       ends[side] = inside ? found_[side] : PlacedCut{{sharing.requests, 0}, stretch.total};
@@ -109,9 +109,9 @@ class ShareFinder {
   FMLA_DEVICE void sum_over_block(int64_t (&sums)[3]) {
     for (int i = 0; i < 3; ++i) {
       const int64_t sum = sum_over_warp(sums[i]);
-      if (lane_id() == 0) plan_sums_[i][threadIdx.x / kWarpSize] = sum;
+      if (lane_id() == 0) plan_sums_[i][thread_in_team<kWarps>() / kWarpSize] = sum;
     }
-    sync_first_warps<kWarps>();
+    sync_team<kWarps>();
     for (int i = 0; i < 3; ++i) {
       sums[i] = 0;
       for (const int64_t sum : plan_sums_[i]) sums[i] += sum;

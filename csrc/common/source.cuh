@@ -40,6 +40,7 @@ struct LoopArguments {
   Timeline timeline;
 #endif
   Listing listing;
+  Divisor common_cost{1};  // of a request on the line; 1 unless the arguments settle every share
 
   // `queries` is how many of them one request has.
   template <class Params>
@@ -55,6 +56,7 @@ struct LoopArguments {
       listing = Listing::within(p.scratch, sharing, results);
     } else {
       results.partials = Partials::within(p.scratch, blocks(), results.grid.rows_per_block);
+      if constexpr (Source::kMayBeEven) note_common_length(source.common_length());
     }
   }
 
@@ -75,6 +77,12 @@ struct LoopArguments {
     const int in_part = blockIdx.x - place.part * results.grid.blocks_per_part.value;
     if (piece.slot != Partials::kWhole) piece.slot += in_part;
     return piece;
+  }
+
+ private:
+  void note_common_length(int64_t length) {
+    const int64_t cost = sharing.request_cost + (length > 0 ? (length - 1) / kTileTokens + 1 : 1);
+    if (length >= 0 && cost * sharing.requests < INT32_MAX) common_cost = Divisor(cost);
   }
 };
 

@@ -7,7 +7,7 @@ namespace {
 
 template <class Storage>
 void launch_bytes(const LoopArguments<PagedTokens>& args, Stream stream) {
-  if (has_fp8_scores(args.results.q)) return launch_loop<WideFp8<Storage>>(args, stream);
+  if (has_fp8_scores(args.results.q)) return launch_attention<Storage, Fp8>(args, stream);
   launch_attention<Storage>(args, stream);
 }
 

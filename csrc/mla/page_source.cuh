@@ -15,7 +15,7 @@ struct NoMaps {
 // `Maps` is what an architecture's copy engine needs to know of the cache.
 template <class Maps = NoMaps>
 struct PageSource : Maps {
-  static constexpr bool lengths_are_equal = false;
+  static constexpr bool kMayBeEven = false, kServesPrefill = false;
   PagedCache cache;
   BlockTable table;
   const int32_t* lengths;

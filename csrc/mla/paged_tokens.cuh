@@ -2,14 +2,11 @@
 #pragma once
 
 #include "common/loop/block.cuh"
-#include "common/loop/wide_layout.cuh"
 #include "mla/page_source.cuh"
 
 namespace fmla {
 
-inline bool has_fp8_scores(const Queries& q) {
-  return q.dtype == Dtype::kE4m3 && block_rows(q.queries * q.group) == WideLayout::kRows;
-}
+inline bool has_fp8_scores(const Queries& q) { return q.dtype == Dtype::kE4m3; }
 
 struct CacheMaps {
   static constexpr bool kMayHaveBoxes = true;

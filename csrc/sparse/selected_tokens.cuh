@@ -27,17 +27,34 @@ struct SelectedTokens {
     FMLA_DEVICE const int32_t* row(const Request& request) const {
       return Row(request.batch, request.first_query).in(selection.indices);
     }
+
+    FMLA_DEVICE const int32_t* entry(const int32_t* row, uint32_t index) const {
+      return row + index * selection.indices.head_stride;
+    }
+
+    FMLA_DEVICE Token locate(int entry) const {
+      const PagedCache& cache = selection.cache;
+      const bool present = static_cast<uint32_t>(entry) < slots;
+      const uint32_t slot = present ? entry : 0, page = page_size.quotient(slot);
+      const uint32_t offset = slot - page * page_size.value;
+      return Token(present, false,
+                   cache.data + page * cache.page_stride_bytes + offset * cache.token_stride_bytes,
+                   page, offset, page_size.value);
+    }
   };
 
-  static constexpr bool kMayHaveBoxes = false;
+  static constexpr bool kMayHaveBoxes = false, kMayBeEven = true, kServesPrefill = true;
   List lists[2];  // main, extra
   Divisor queries;
-  bool lengths_are_equal;
 
   explicit SelectedTokens(const SparseParams& p)
-      : lists{List(p.main), List(p.extra)},
-        queries(p.q.queries),
-        lengths_are_equal(!p.main.lengths.data && !p.extra.lengths.data) {}
+      : lists{List(p.main), List(p.extra)}, queries(p.q.queries) {}
+
+  // The length of every request, or -1 if they may differ.
+  int64_t common_length() const {
+    const Selection &main = lists[0].selection, &extra = lists[1].selection;
+    return main.lengths.data || extra.lengths.data ? -1 : int64_t{main.topk} + extra.topk;
+  }
 
   FMLA_DEVICE Request request(int index) const {
     const int batch = queries.quotient(index);
@@ -58,21 +75,15 @@ struct SelectedTokens {
             .lists = {lists[0].row(r), lists[1].row(r)}};
   }
 
+  // Each list has a branch of its own, in which its fields are operands and need no loads.
   FMLA_DEVICE const int32_t* entry(const Segment& s, uint32_t token) const {
-    const bool extra = token >= s.first_list_length;
-    return (extra ? s.lists[1] : s.lists[0]) +
-           (token - (extra ? s.first_list_length : 0)) * lists[extra].selection.indices.head_stride;
+    if (token < s.first_list_length) return lists[0].entry(s.lists[0], token);
+    return lists[1].entry(s.lists[1], token - s.first_list_length);
   }
 
   FMLA_DEVICE Token locate(const Segment& s, int token, int entry, int) const {
-    const List& list = lists[entry >= 0 && token >= s.first_list_length];
-    const PagedCache& cache = list.selection.cache;
-    const bool present = static_cast<uint32_t>(entry) < list.slots;
-    const uint32_t slot = present ? entry : 0, page = list.page_size.quotient(slot);
-    const uint32_t offset = slot - page * list.page_size.value;
-    return Token(present, false,
-                 cache.data + page * cache.page_stride_bytes + offset * cache.token_stride_bytes,
-                 page, offset, list.page_size.value);
+    if (entry < 0 || token < s.first_list_length) return lists[0].locate(entry);
+    return lists[1].locate(entry);
   }
 };
 

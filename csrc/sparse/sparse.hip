@@ -4,6 +4,8 @@
 
 namespace fmla {
 
+int prefill_block_rows(int heads) { return block_rows(heads); }
+
 void launch_sparse(const SparseParams& params, Stream stream) {
   const LoopArguments<SelectedTokens> args(params, 1);
   switch (params.format) {

@@ -17,6 +17,7 @@ class Accumulator {
         half_(half) {}
 
   FMLA_DEVICE void run() {
+    memory_.wait_for_share();
     for (int left = uniform(memory_.share.segments()); left > 0; --left) {
       if constexpr (Loop::kQueriesInRing) upper_.advance();
       if constexpr (kExpands) expand(0);

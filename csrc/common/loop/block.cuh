@@ -23,6 +23,8 @@ struct BlockMemory : Loop::Stages {
   Segment segments[kGroupWarps];  // the one that each loader warp is in
   Recorder<kBlockThreads - 1> recorder;
 
+  FMLA_DEVICE void wait_for_share() const { found.wait(0), wait_for_previous_kernel(); }
+
   FMLA_DEVICE auto& upper_queries(int stage, int buffer) {
     if constexpr (Loop::kQueriesInRing) {
       return this->upper[stage];

@@ -2,19 +2,19 @@
 //
 //     loader -> filled -> scorer -> weighted -> two accumulators -> drained -> loader
 //
-// A Source says where a request's tokens are, and a Loop (narrow, direct, wide or wide_fp8) how the
+// A Source says where a request's tokens are, and a Loop (narrow, direct, wide or fp8) how the
 // products are laid out and what bounds them.
 #pragma once
 
 #include "common/loop/accumulator.cuh"
 #include "common/loop/direct.cuh"
+#include "common/loop/fp8.cuh"
 #include "common/loop/loader.cuh"
 #include "common/loop/narrow.cuh"
 #include "common/loop/scaler.cuh"
 #include "common/loop/scorer.cuh"
 #include "common/loop/start.cuh"
 #include "common/loop/wide.cuh"
-#include "common/loop/wide_fp8.cuh"
 #include "common/record.cuh"
 
 namespace fmla {
@@ -39,26 +39,20 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       if (args.source.boxes) prefetch_map(args.source.maps[stage % 2]);
     }
   }
-  if (threadIdx.x == 0) memory.place = args.results.grid.place(blockIdx.x), memory.found.init(1);
+  const bool known = is_share_known(args);
+  if (threadIdx.x == 0) {
+    const Place place = memory.place = args.results.grid.place(blockIdx.x);
+    memory.found.init(1);
+    if (known) memory.share = known_share(args, place.part), memory.found.arrive_if(true);
+  }
   sync_warp();
   warm_arguments(args);
   __syncthreads();
-  wait_for_previous_kernel();
-  if (group == 0) {
-    const Share share = find_share(args, memory);
-    if (threadIdx.x == 0) memory.share = share, memory.found.arrive_if(true);
-  } else if (group > 1) {
-    memory.recorder.when_on(args.timeline, [&] { memory.recorder.begin(args.timeline); });
-    if constexpr (Source::kMayHaveBoxes && !Loop::Storage::kEncoded && Loop::kRows < 64) {
-      prefetch_first_tokens(args, memory);
-    }
-  }
-  sync_warp();
-  memory.found.wait(0);
 
   constexpr int kLaunched = 65536 / kBlockThreads;
   if (group == 0) {
     set_registers<kLaunched, Loop::kLoaderRegisters>();
+    memory.found.wait(0);
     Filler(args, memory).run();
     // The fence waits behind the copies in flight, which would hold up any other warp.
     if (threadIdx.x == 0) {
@@ -70,6 +64,20 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     Scorer<Loop, Source>(args, memory).run();
   } else {
     set_registers<kLaunched, Loop::kValueRegisters>();
+    if (group == 2 && !known) {
+      wait_for_previous_kernel();
+      const Share share = find_share(args, memory);
+      if (threadIdx.x % kGroupThreads == 0) memory.share = share, memory.found.arrive_if(true);
+    } else if (group == 3) {
+      memory.recorder.when_on(args.timeline, [&] {
+        wait_for_previous_kernel();
+        memory.recorder.begin(args.timeline);
+      });
+      if constexpr (Source::kMayHaveBoxes && !Loop::Storage::kEncoded && Loop::kRows < 64) {
+        prefetch_first_tokens(args, memory);
+      }
+    }
+    sync_warp();
     Accumulator<Loop, Source>(args, memory, static_cast<Half>(group - 2)).run();
   }
 }
@@ -84,19 +92,25 @@ void launch_loop(const LoopArguments<Source>& args, Stream stream) {
 }
 
 template <class Storage, int kRows>
-using NarrowFor =
-    std::conditional_t<Storage::kEncoded, Direct<Storage, kRows>, Narrow<Storage, kRows>>;
+using LoopFor = std::conditional_t<
+    kRows == 64, Wide<Storage>,
+    std::conditional_t<Storage::kEncoded, Direct<Storage, kRows>, Narrow<Storage, kRows>>>;
 
 // Picks the loop by the rows of a block.
-template <class Storage, class Source>
+template <class Storage, template <class, int> class Loop = LoopFor, class Source>
 void launch_attention(const LoopArguments<Source>& args, Stream stream) {
   switch (args.results.grid.rows_per_block) {
+    case 8:
+      if constexpr (Source::kServesPrefill && !Storage::kEncoded) {
+        return launch_loop<Loop<Storage, 8>>(args, stream);
+      }
+      break;
     case 16:
-      return launch_loop<NarrowFor<Storage, 16>>(args, stream);
+      return launch_loop<Loop<Storage, 16>>(args, stream);
     case 32:
-      return launch_loop<NarrowFor<Storage, 32>>(args, stream);
+      return launch_loop<Loop<Storage, 32>>(args, stream);
     case 64:
-      return launch_loop<Wide<Storage>>(args, stream);
+      return launch_loop<Loop<Storage, 64>>(args, stream);
   }
   throw std::logic_error("no main loop takes this many rows");
 }

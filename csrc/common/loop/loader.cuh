@@ -18,7 +18,7 @@ class Loader : Walker<Loop, Source> {
 
   FMLA_DEVICE void run() {
     // Given the registers, the next tile is found while the lower stage is still in use.
-    constexpr bool kEarly = Loop::kLoaderRegisters > 64;
+    constexpr bool kEarly = Base::kRoomy;
     this->start();
     int request = this->request_;
     Token token, next;

@@ -1,4 +1,5 @@
-// The narrow loop, for 16 or 32 query rows. Memory bounds it.
+// The narrow loop, for up to 32 query rows. Memory bounds it, or shared memory where tokens are in
+// L2.
 //
 // Tokens and channels take the 64-long axis of the products, S^T = K Q^T and O^T = V^T P^T, so no
 // head is padded to 64. A tile is done in under half the time it takes to arrive, so two stages
@@ -14,7 +15,7 @@ template <class Storage, int kRows_>
 struct NarrowLayout {
   using Element = typename Storage::Element;
   static constexpr int kChunks = Storage::kChunks, kRows = kRows_;
-  static constexpr bool kQueriesInRing = false, kTakesTurns = false, kFp8Scores = false;
+  static constexpr bool kQueriesInRing = false, kFp8Scores = false;
 
   template <int kQueryBuffers>
   struct BuffersOf {
@@ -43,7 +44,6 @@ struct NarrowLayout {
     static FMLA_DEVICE bool leads_rows() { return threadIdx.x % kGroupThreads < 4; }
     static FMLA_DEVICE int row_to_finish() { return threadIdx.x % kGroupThreads / 4; }
 
-    FMLA_DEVICE auto& sums() { return s_; }
     FMLA_DEVICE float& at(int r, int t) { return s_[index(r, t)]; }
 
     // Of this warp's rows. Also makes sure that every warp is done with the tile's keys.
@@ -62,6 +62,10 @@ struct NarrowLayout {
     template <class View>
     FMLA_DEVICE void store_weights(View target) {
       const int warp = threadIdx.x / kWarpSize % kGroupWarps, lane = lane_id();
+      if constexpr (kRows == 8) {
+        store_matrices_transposed(target.piece(lane % 8, 2 * warp + lane / 8 % 2),
+                                  uint2{Element::pack(s_[0], s_[1]), Element::pack(s_[2], s_[3])});
+      }
 #pragma unroll
       for (int i = 0; i < kRows / 16; ++i) {
         store_matrices_transposed(
@@ -71,6 +75,17 @@ struct NarrowLayout {
     }
 
    protected:
+    // Waits for the products that make up the scores.
+    template <int kParts>
+    FMLA_DEVICE void add_up(float (&parts)[kParts][kRows / 2]) {
+      wait_products<0>(parts);
+#pragma unroll
+      for (int i = 0; i < kRows / 2; ++i) {
+        s_[i] = parts[0][i];
+        for (int part = 1; part < kParts; ++part) s_[i] += parts[part][i];
+      }
+    }
+
     float s_[kRows / 2];
 
    private:
@@ -146,25 +161,34 @@ struct Narrow : NarrowLayout<Storage_, kRows_> {
   using Layout = NarrowLayout<Storage_, kRows_>;
   using Storage = Storage_;
   using typename Layout::Element;
-  static constexpr int kUpperStages = kRows_ == 16 ? 3 : 2, kQueryBuffers = 2;  // as room allows
+  static constexpr int kUpperStages = kRows_ <= 16 ? 3 : 2, kQueryBuffers = 2;  // as room allows
+  static constexpr bool kTakesTurns = kRows_ == 16;  // its products most nearly fill the time
   static constexpr bool kDirect = false, kLowerFirst = kUpperStages > kLowerStages;
   static constexpr int kLoaderRegisters = 128, kScoreRegisters = 128, kValueRegisters = 128;
   using Stages = SlabStages<kUpperStages>;
   using Buffers = typename Layout::template BuffersOf<kQueryBuffers>;
 
   class Scores : public Layout::Scores {
-    using Layout::Scores::s_;
-
    public:
-    // Issues product number `step` of a half.
-    template <Half kHalf, bool kAdd>
-    FMLA_DEVICE void add(Buffers& buffers, int segment, AlongChannels keys, int step) {
+    FMLA_DEVICE auto& sums() { return parts_; }
+
+    // Issues product number kStep of a half.
+    template <Half kHalf, bool kFirstHalf, int kStep>
+    FMLA_DEVICE void add(Buffers& buffers, int segment, AlongChannels keys) {
       const int buffer = segment % kQueryBuffers;
       const AlongChannels queries = kHalf == kUpper
                                         ? buffers.upper_queries[buffer].along_channels()
                                         : buffers.lower_queries[buffer].along_channels();
-      multiply<Element, kAdd>(s_, keys + step_offset(step), queries + step_offset(step));
+      multiply<Element, !kFirstHalf || kStep >= kParts>(
+          parts_[kStep % kParts], keys + step_offset(kStep), queries + step_offset(kStep));
     }
+
+    FMLA_DEVICE void wait() { this->add_up(parts_); }
+
+   private:
+    // So short a product would wait for the one before it, if both had the same sums.
+    static constexpr int kParts = kRows_ <= 16 ? 4 : 2;
+    float parts_[kParts][kRows_ / 2];
   };
 
   class Output : public Layout::template OutputOf<false> {

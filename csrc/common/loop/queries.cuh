@@ -9,18 +9,18 @@ namespace fmla {
 template <class Loop>
 class QueryRows {
  public:
-  FMLA_DEVICE QueryRows(const Results& results, const Place& place, const Request& request)
-      : bytes_(Loop::Storage::kEncoded && results.q.dtype == Dtype::kE4m3 ? 1 : 2) {
+  FMLA_DEVICE QueryRows(const Results& results, const Place& place, const Request& request) {
     const Row row = results.grid.row(place, request, first_row() + fresh_lane_id() % kWarpRows);
     live_ = lanes_where(row.live);
     nope_ =
-        static_cast<const std::byte*>(results.q.nope.data) + row.offset(results.q.nope) * bytes_;
+        static_cast<const std::byte*>(results.q.nope.data) + row.offset(results.q.nope) * kBytes;
     rope_ =
-        static_cast<const std::byte*>(results.q.rope.data) + row.offset(results.q.rope) * bytes_;
+        static_cast<const std::byte*>(results.q.rope.data) + row.offset(results.q.rope) * kBytes;
   }
 
   template <Half kHalf, class Target>
   FMLA_DEVICE void load(const Target& slab) const {
+    if (kGroupWarps * kWarpRows > Loop::kRows && first_row() >= Loop::kRows) return;
     const uint32_t lane = fresh_lane_id();
 #pragma unroll 1
     for (int pass = 0; pass < kWarpRows; pass += kPassRows) {
@@ -56,14 +56,15 @@ class QueryRows {
     if (live_ >> lane & 1) {
 #pragma unroll
       for (int chunk = 0; chunk < kValueChunks; chunk += kWarpSize / kWarpRows) {
-        prefetch_line(nope_ + (chunk + lane / kWarpRows) * 64 * bytes_);
+        prefetch_line(nope_ + (chunk + lane / kWarpRows) * 64 * kBytes);
       }
       if (kHasRope) prefetch_line(rope_);
     }
   }
 
  private:
-  static constexpr int kWarpRows = Loop::kRows / kGroupWarps;
+  static constexpr int kWarpRows = std::max(Loop::kRows / kGroupWarps, kPassRows);
+  static constexpr int kBytes = Loop::kFp8Scores ? 1 : 2;  // of a channel
   static constexpr bool kHasRope = Loop::kChunks > kValueChunks;
   static FMLA_DEVICE int first_row() { return threadIdx.x / kWarpSize % kGroupWarps * kWarpRows; }
 
@@ -72,22 +73,17 @@ class QueryRows {
   FMLA_DEVICE void copy(uint32_t target, const std::byte* row, int channel, bool live) const {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (bytes_ == 1) {
-        copy_async_8(target + chunk * kAtomBytes, row + channel + chunk * 64, live);
-      } else {
-        copy_async(target + chunk * kAtomBytes, row + 2 * channel + chunk * kChunkBytes, live);
-      }
+      copy_async(target + chunk * kAtomBytes, row + 2 * channel + chunk * kChunkBytes, live);
     }
   }
 
-  const int bytes_;  // of a channel
   uint32_t live_;
   const std::byte *nope_, *rope_;
 };
 
 // A whole warpgroup calls it, eight lanes to a row. A bfloat16 row gets a unit of its own, which
-// makes the conversion exact down to 2^-32 of its largest number. FP8 queries were loaded into the
-// first half of each 16-byte piece. Each row's scale becomes `scale` times its unit.
+// makes the conversion exact down to 2^-32 of its largest number. Each row's scale becomes `scale`
+// times its unit.
 template <class Loop, int kRows>
 FMLA_DEVICE void widen_queries(Dtype dtype, float scale, const LowerSlab<kRows>& lower,
                                const UpperSlab<kRows>& upper, float (&row_scale)[kRows]) {
@@ -114,9 +110,6 @@ FMLA_DEVICE void widen_queries(Dtype dtype, float scale, const LowerSlab<kRows>&
       unit = unit_exponent(exponent_above_pair(largest));
 #pragma unroll
       for (uint4& x : v) x = to_float16(x, power_of_two(-unit));
-    } else if (dtype == Dtype::kE4m3) {
-#pragma unroll
-      for (uint4& x : v) x = widen_8<E4m3>(x.x, x.y);
     }
     sync_warp();
 #pragma unroll

@@ -98,9 +98,9 @@ struct alignas(16) TileNote {
     bool impossible_in_warp[kGroupWarps];
     uint32_t impossible;  // a length or page is out of range, so the request's result is NaN
   };
-  int visible;  // query i of the request sees the first visible + i tokens
-  Destination destination;
-  bool last;  // of this block's tiles of the request
+  int visible;              // query i of the request sees the first visible + i tokens
+  Destination destination;  // only of the last tile
+  bool last;                // of this block's tiles of the request
   // Of an expanded tile: the power of two that its numbers count, and the last tile's over it.
   float unit, unit_change;
 };

@@ -14,6 +14,7 @@ class Scorer {
       : args_(arguments), results_(arguments.results), memory_(memory), ring_(memory.ring) {}
 
   FMLA_DEVICE void run() {
+    memory_.wait_for_share();
     for (int segment = 0; segment < uniform(memory_.share.segments()); ++segment) {
       take_queries(segment);
       RunningSoftmax softmax[kThreadRows];
@@ -52,7 +53,7 @@ class Scorer {
   static constexpr bool kWithPeaks = !Loop::kDirect;
 
   // With registers for scores and weights at once, maxima are only sought if weights grow large.
-  static constexpr bool kWeighsFirst = Loop::kFp8Scores;
+  static constexpr bool kWeighsFirst = Loop::kFp8Scores && Loop::kRows == 64;
   static constexpr float kSafeSum = 0.99f * (1 << int(kHeadroom + kSlack));
 
   FMLA_DEVICE void take_queries(int segment) {
@@ -130,7 +131,7 @@ class Scorer {
       score_half<kFirst, true>(segment, turn_owed);
       score_half<kFirst == kLower ? kUpper : kLower, false>(segment, turn_owed);
       issued();
-      wait_products<0>(scores_.sums());
+      scores_.wait();
     }
   }
 
@@ -157,12 +158,10 @@ class Scorer {
                                                : memory_.lower[stage].along_channels();
     if constexpr (kFirst) pin(scores_.sums());
     begin_products();
-    scores_.template add<kHalf, !kFirst>(memory_.buffers, segment, keys, 0);
     constexpr int kSteps = chunks_of(kHalf, Loop::kChunks) * kChunkSteps;
-#pragma unroll
-    for (int step = 1; step < kSteps; ++step) {
-      scores_.template add<kHalf, true>(memory_.buffers, segment, keys, step);
-    }
+    unrolled<kSteps>([&]<int kStep>() {
+      scores_.template add<kHalf, kFirst, kStep>(memory_.buffers, segment, keys);
+    });
     commit_products();
   }
 

@@ -61,6 +61,7 @@ class Stager : protected Walker<Loop, Source> {
       const Token token = this->take(memory_.ring.note(lower_.count), present);
       if (this->more() && this->request_ != request) this->query_rows(this->request_).prefetch();
       this->template wait_for_stage<kUpper>();
+      if constexpr (Loop::kRows < 64) pace();
       this->template hand_over_copies<kUpper>(
           load(memory_.stages[upper_.stage()].tokens, token, present));
     }
@@ -94,6 +95,14 @@ class Stager : protected Walker<Loop, Source> {
   }
 
  private:
+  // Two tiles in flight keep the memory busy. More only delay the first, which the scorer awaits.
+  FMLA_DEVICE void pace() const {
+    constexpr uint32_t kAhead = 2;
+    if (upper_.count < kAhead) return;
+    const decltype(upper_) earlier{upper_.count - kAhead};
+    memory_.ring.filled[kUpper][earlier.stage()].wait(earlier.phase());
+  }
+
   FMLA_DEVICE int load(const UpperSlab<kTileTokens>& slab, const Token& token, uint32_t present) {
     if (present == kAllLanes && args_.source.boxes) {
       const Barrier& landed = this->template filled<kUpper>();

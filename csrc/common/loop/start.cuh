@@ -6,12 +6,6 @@
 
 namespace fmla {
 
-// Whether a share can be worked out sooner than a row of the plan can be checked.
-template <class Source>
-FMLA_DEVICE bool is_plain_batch(const LoopArguments<Source>& args) {
-  return args.sharing.requests <= kWarpSize || args.source.lengths_are_equal;
-}
-
 // A lane measures each request.
 template <class Cost>
 FMLA_DEVICE Share share_of_few(const DividedSharing& sharing, int part, Cost cost) {
@@ -33,18 +27,28 @@ FMLA_DEVICE Share share_of_few(const DividedSharing& sharing, int part, Cost cos
   return share_between(sharing, place(part), place(part + 1), share);
 }
 
-// The line is shorter than 2^31.
-FMLA_DEVICE Share share_of_equals(const DividedSharing& sharing, int part, uint32_t units) {
+// Whether the arguments alone settle the shares, which then need not wait for the kernel before.
+template <class Source>
+FMLA_DEVICE bool is_share_known(const LoopArguments<Source>& args) {
+  return Source::kMayBeEven && args.common_cost.value > 1;
+}
+
+template <class Source>
+FMLA_DEVICE Share known_share(const LoopArguments<Source>& args, int part) {
+  const DividedSharing& sharing = args.sharing;
+  const uint32_t units = args.common_cost.value;
   const int total = units * sharing.requests;
   const uint32_t share = share_of(total, sharing.by_parts);
   const auto place = [&](int index) {
-    const uint32_t position = min(index * share, total), request = position / units;
-    return PlacedCut{cut_at(request, position % units, sharing.request_cost), request * units};
+    const uint32_t position = min(index * share, total),
+                   request = args.common_cost.quotient(position);
+    return PlacedCut{cut_at(request, position - request * units, sharing.request_cost),
+                     request * units};
   };
   return share_between(sharing, place(part), place(part + 1), share);
 }
 
-// The first warpgroup calls it.
+// A whole warpgroup calls it.
 template <class Loop, class Source>
 FMLA_DEVICE Share find_share(const LoopArguments<Source>& args, BlockMemory<Loop>& memory) {
   const DividedSharing& sharing = args.sharing;
@@ -52,9 +56,6 @@ FMLA_DEVICE Share find_share(const LoopArguments<Source>& args, BlockMemory<Loop
   const auto tiles = [&](int request) { return tiles_of(args.source.length(request)); };
   const auto cost = [&](int request) { return sharing.request_cost + tiles(request); };
   if (args.listing.pieces) return args.listed_share(part);
-  if (args.source.lengths_are_equal && int64_t{cost(0)} * sharing.requests < INT32_MAX) {
-    return share_of_equals(sharing, part, cost(0));
-  }
   if (sharing.requests <= kWarpSize) return share_of_few(sharing, part, cost);
   return memory.finder.find(sharing, part, tiles);
 }
@@ -62,7 +63,7 @@ FMLA_DEVICE Share find_share(const LoopArguments<Source>& args, BlockMemory<Loop
 // Where the block probably begins. It may be anywhere, or nowhere.
 template <class Loop, class Source>
 FMLA_DEVICE Cut likely_beginning(const LoopArguments<Source>& args, BlockMemory<Loop>& memory) {
-  if (args.sharing.plan && !is_plain_batch(args)) {
+  if (args.sharing.plan && args.sharing.requests > kWarpSize) {
     const int32_t* const row = args.sharing.plan + memory.place.part * kPlanColumns;
     return {row[0], row[1]};
   }
@@ -73,17 +74,18 @@ FMLA_DEVICE Cut likely_beginning(const LoopArguments<Source>& args, BlockMemory<
   return {piece.request, piece.first_tile};
 }
 
-// The value warps have nothing to do yet, and ask for the first tokens before the loader can.
+// A value warpgroup has nothing to do yet, and asks for the first tokens before the loader can.
 // That pays only in the narrow loop, and where the copy engine is not needed for every token.
 template <class Loop, class Source>
 FMLA_DEVICE void prefetch_first_tokens(const LoopArguments<Source>& args,
                                        BlockMemory<Loop>& memory) {
-  constexpr int kEach = kTileTokens / kValueWarps;
+  constexpr int kEach = kTileTokens / kGroupWarps;
+  wait_for_previous_kernel();
   const Cut cut = likely_beginning(args, memory);
   if (cut.request < 0 || cut.request >= args.sharing.requests || lane_id() >= kEach) return;
   const Segment segment = args.source.segment(cut.request);
   const uint32_t index = static_cast<uint32_t>(cut.tile) * kTileTokens +
-                         threadIdx.x / kWarpSize % kValueWarps * kEach + lane_id();
+                         threadIdx.x / kWarpSize % kGroupWarps * kEach + lane_id();
   if (index >= max(segment.length, 0)) return;
   const int entry = load_global(args.source.entry(segment, index));
   const Token token = args.source.locate(segment, index, entry, memory.place.cache_head);

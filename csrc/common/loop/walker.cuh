@@ -13,9 +13,12 @@ class Walker {
       : args_(arguments), memory_(memory), warp_(warp_id() % kGroupWarps) {}
 
  protected:
+  static constexpr bool kRoomy = Loop::kLoaderRegisters > 64;
+
   FMLA_DEVICE void start() {
     request_ = uniform(memory_.share.begin.request);
     enter(uniform(memory_.share.begin.tile));
+    wait_for_previous_kernel();  // only a share that was known without it can be in earlier
     look_up();
   }
 
@@ -23,9 +26,8 @@ class Walker {
 
   // Finds this lane's token of the next tile, writes the tile's note, and moves on.
   FMLA_DEVICE Token take(TileNote& note, uint32_t& present) {
-    const Segment& segment = memory_.segments[warp_];
-    const Token token =
-        args_.source.locate(segment, token_index(), entry_, memory_.place.cache_head);
+    const Segment segment = current_segment();
+    const Token token = args_.source.locate(segment, token_index(), entry_, cache_head());
     present = lanes_where(token.present);
     const bool impossible = any_lane(token.impossible),
                last = any_lane(tile_ + 1 == segment.end_tile);
@@ -34,8 +36,8 @@ class Walker {
       note.impossible_in_warp[warp_] = impossible;
       if (warp_ == 0) {
         note.visible = segment.visible - tile_ * kTileTokens;
-        note.destination = segment.destination;
         note.last = last;
+        if (last) note.destination = memory_.segments[warp_].destination;
       }
     }
     ++tile_;
@@ -147,12 +149,26 @@ class Walker {
     sync_warp();
     if (elect_lane()) memory_.segments[warp_] = segment;
     sync_warp();
+    if constexpr (kRoomy) segment_ = segment;
   }
+
+  // A read of shared memory queues behind the copies and the products, so they go together.
+  FMLA_DEVICE Segment current_segment() const {
+    if constexpr (kRoomy) return segment_;
+    const uint32_t parked = shared_address(&memory_.segments[warp_].length);
+    const uint4 words[] = {load_shared(parked), load_shared(parked + sizeof(uint4))};
+    Segment segment{};  // without its destination
+    static_assert(offsetof(Segment, length) + sizeof(words) == sizeof(Segment));
+    memcpy(&segment.length, words, sizeof(words));
+    return segment;
+  }
+
+  FMLA_DEVICE int cache_head() const { return memory_.place.cache_head; }
 
   // Starts the load of this lane's page id or slot. Loads return in order, so this goes ahead of
   // the copies of the tile before: behind them, it would wait until they had all landed.
   FMLA_DEVICE void look_up() {
-    const Segment& segment = memory_.segments[warp_];
+    const Segment segment = current_segment();
     entry_ = -1;
     if (more() && token_index() < segment.length)
       entry_ = load_global(args_.source.entry(segment, token_index()));
@@ -164,6 +180,7 @@ class Walker {
 
   int tile_;  // the next one, or -1 past the end of the share
   int entry_;
+  Segment segment_;
 };
 
 }  // namespace fmla

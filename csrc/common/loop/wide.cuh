@@ -52,16 +52,19 @@ struct Wide : WideLayout {
       }
     }
 
-    // Issues product number `step` of a half.
-    template <Half kHalf, bool kAdd>
-    FMLA_DEVICE void add(Buffers& buffers, int, AlongChannels keys, int step) {
+    // Issues product number kStep of a half.
+    template <Half kHalf, bool kFirstHalf, int kStep>
+    FMLA_DEVICE void add(Buffers& buffers, int, AlongChannels keys) {
+      constexpr bool kAdd = !kFirstHalf || kStep > 0;
       if constexpr (kHalf == kUpper) {
-        multiply<Element, kAdd>(s_, q_[step], keys + step_offset(step));
+        multiply<Element, kAdd>(s_, q_[kStep], keys + step_offset(kStep));
       } else {
         const AlongChannels queries = buffers.lower_queries[0].along_channels();
-        multiply<Element, kAdd>(s_, queries + step_offset(step), keys + step_offset(step));
+        multiply<Element, kAdd>(s_, queries + step_offset(kStep), keys + step_offset(kStep));
       }
     }
+
+    FMLA_DEVICE void wait() { wait_products<0>(s_); }
 
    private:
     static constexpr int kUpperSteps = (kChunks - kHalfChunks) * kChunkSteps;

@@ -68,6 +68,12 @@ FMLA_DEVICE void store_matrices_transposed(uint32_t address, uint4 v) {
       : "memory");
 }
 
+FMLA_DEVICE void store_matrices_transposed(uint32_t address, uint2 v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
+               "r"(v.x), "r"(v.y)
+               : "memory");
+}
+
 // Orders ordinary shared-memory accesses before those of the tensor cores and the copy engine.
 FMLA_DEVICE void fence_for_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

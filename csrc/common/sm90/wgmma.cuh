@@ -66,7 +66,8 @@ FMLA_DEVICE void wait_products(Sums&... results) {
 }
 
 // clang-format off
-#define FMLA_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FMLA_NAMES_4 "%0, %1, %2, %3"
+#define FMLA_NAMES_8 FMLA_NAMES_4 ", %4, %5, %6, %7"
 #define FMLA_NAMES_16 FMLA_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FMLA_NAMES_32 FMLA_NAMES_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -91,8 +92,17 @@ template <class Element, bool kAdd = true, int kCount, class A, class B>
 FMLA_DEVICE void multiply(float (&d)[kCount], A a, B b) {
 #define FMLA_INPUTS "l"(a.descriptor()), "l"(b.descriptor()), "n"(int{kAdd}), "n"(A::kTransposed), "n"(B::kTransposed)
   if constexpr (std::is_same_v<Element, E4m3>) {  // its sums keep only 14 bits
-    static_assert(kCount == 32 && !A::kTransposed && !B::kTransposed);
-    FMLA_WGMMA_OF("k32.f32.e4m3.e4m3", 64, 32, "%32, %33, %34, 1, 1", FMLA_INPUTS);
+    static_assert(!A::kTransposed && !B::kTransposed);
+    if constexpr (kCount == 8) {
+      FMLA_WGMMA_OF("k32.f32.e4m3.e4m3", 16, 8, "%8, %9, %10, 1, 1", FMLA_INPUTS);
+    } else if constexpr (kCount == 16) {
+      FMLA_WGMMA_OF("k32.f32.e4m3.e4m3", 32, 16, "%16, %17, %18, 1, 1", FMLA_INPUTS);
+    } else {
+      static_assert(kCount == 32, "N must be 16, 32 or 64");
+      FMLA_WGMMA_OF("k32.f32.e4m3.e4m3", 64, 32, "%32, %33, %34, 1, 1", FMLA_INPUTS);
+    }
+  } else if constexpr (kCount == 4) {
+    FMLA_WGMMA(8, 4, "%4, %5, %6, 1, 1, %7, %8", FMLA_INPUTS);
   } else if constexpr (kCount == 8) {
     FMLA_WGMMA(16, 8, "%8, %9, %10, 1, 1, %11, %12", FMLA_INPUTS);
   } else if constexpr (kCount == 16) {
@@ -100,7 +110,7 @@ FMLA_DEVICE void multiply(float (&d)[kCount], A a, B b) {
   } else if constexpr (kCount == 32) {
     FMLA_WGMMA(64, 32, "%32, %33, %34, 1, 1, %35, %36", FMLA_INPUTS);
   } else {
-    static_assert(kCount == 64, "N must be 16, 32, 64 or 128");
+    static_assert(kCount == 64, "N must be 8, 16, 32, 64 or 128");
     FMLA_WGMMA(128, 64, "%64, %65, %66, 1, 1, %67, %68", FMLA_INPUTS);
   }
 #undef FMLA_INPUTS

@@ -1,5 +1,5 @@
-// The loop for 64 rows of e4m3 queries over an e4m3 cache. The scorer bounds it, closely followed
-// by the value warps' widening.
+// The loop for e4m3 queries over an e4m3 cache. With 16 or 32 rows memory bounds it; with 64 the
+// scorer does, closely followed by the value warps' widening.
 //
 // Q K^T runs on the FP8 tensor cores, on tokens as they are stored. P V stays in float16, as in the
 // direct loop: weights rounded to FP8 would triple the error.
@@ -10,14 +10,19 @@
 
 namespace fmla {
 
-template <class Storage_>
-struct WideFp8 : WideLayout {
+template <class Storage, int kRows>
+using Fp8Layout = std::conditional_t<kRows == 64, WideLayout, NarrowLayout<Storage, kRows>>;
+
+template <class Storage_, int kRows_>
+struct Fp8 : Fp8Layout<Storage_, kRows_> {
   using Storage = Storage_;
   using Element = typename Storage::Element;
-  static constexpr int kChunks = Storage::kChunks, kUpperStages = 4;
-  static constexpr bool kQueriesInRing = false, kTakesTurns = true, kLowerFirst = false;
+  static constexpr int kRows = kRows_, kChunks = Storage::kChunks, kUpperStages = 4;
+  static constexpr bool kWide = kRows == 64;
+  static constexpr bool kQueriesInRing = false, kTakesTurns = kWide, kLowerFirst = false;
   static constexpr bool kDirect = true, kFp8Scores = true;
-  static constexpr int kLoaderRegisters = 32, kScoreRegisters = 128, kValueRegisters = 176;
+  static constexpr int kLoaderRegisters = kWide ? 32 : 56, kValueRegisters = kWide ? 176 : 144;
+  static constexpr int kScoreRegisters = 512 - kLoaderRegisters - 2 * kValueRegisters;
 
   // A slab's chunk holds 128 channels here. The last has RoPE, and later the tile's weights.
   struct Buffers {
@@ -39,17 +44,45 @@ struct WideFp8 : WideLayout {
     FMLA_DEVICE auto weights(int stage) const { return stages[stage].tokens.view(kHalfChunks); }
   };
 
-  class Scores : public ScoresOf<Storage> {
+  class Scores : public std::conditional_t<kWide, WideLayout::ScoresOf<Storage>,
+                                           typename NarrowLayout<Storage, kRows>::Scores> {
    public:
-    // The FP8 tensor cores cut a sum to 14 bits at every step, so it is made of kSums short ones.
     template <class Issued>
     FMLA_DEVICE void compute(Buffers& buffers, Stage& stage, Format, Issued issued) {
-      constexpr int kSums = 6, kSteps = 2 * kChunks;
-      auto& total = this->sums();
-      float parts[2][32];
       const AlongChannels queries = buffers.queries.along_channels(),
                           keys = stage.tokens.along_channels();
       fence_for_async_units();
+      if constexpr (kWide) {
+        sum_in_turn(queries, keys, issued);
+      } else {
+        sum_together(keys, queries, issued);
+      }
+    }
+
+    static FMLA_DEVICE Units settle_units(Stage&) { return {1, 1}; }
+
+   private:
+    // The FP8 tensor cores cut a sum to 14 bits at every step, so it is made of kSums short ones.
+    static constexpr int kSums = 6, kSteps = 2 * kChunks;
+
+    template <class Issued>
+    FMLA_DEVICE void sum_together(AlongChannels keys, AlongChannels queries, Issued issued) {
+      float parts[kSums][kRows / 2];
+      begin_products();
+      unrolled<kSteps>([&]<int kStep>() {
+        multiply<E4m3, kStep >= kSums>(parts[kStep % kSums], keys + step_offset(kStep),
+                                       queries + step_offset(kStep));
+      });
+      commit_products();
+      issued();
+      this->add_up(parts);
+    }
+
+    // 64 rows leave registers for only two of them at a time.
+    template <class Issued>
+    FMLA_DEVICE void sum_in_turn(AlongChannels queries, AlongChannels keys, Issued issued) {
+      auto& total = this->sums();
+      float parts[2][32];
       const auto issue = [&](float (&d)[32], int sum) {
         const int first = sum * kSteps / kSums;
         multiply<E4m3, false>(d, queries + step_offset(first), keys + step_offset(first));
@@ -77,8 +110,6 @@ struct WideFp8 : WideLayout {
       wait_products<0>(parts[(kSums - 1) % 2]);
       add(parts[(kSums - 1) % 2]);
     }
-
-    static FMLA_DEVICE Units settle_units(Stage&) { return {1, 1}; }
   };
 
   struct Output : WideningOutput<Storage, kRows, Stage> {
