@@ -55,8 +55,7 @@ def compile_call(params, arch):
             *launch.arguments,
             grid=(launch.programs,),
             warmup=True,
-            num_warps=launch.warps,
-            num_stages=launch.stages,
+            **launch.options(),
         )
         for launch in launches(params, Hardware(arch, arch, PROCESSORS))
     ]

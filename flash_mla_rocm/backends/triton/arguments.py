@@ -23,9 +23,14 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     warps: int = 4
     stages: int = 1
+    overlaps: bool = False  # see overlap.py
+
+    def options(self) -> dict[str, int]:
+        early = {"launch_pdl": True} if self.overlaps else {}  # only NVIDIA's Triton knows it
+        return {"num_warps": self.warps, "num_stages": self.stages, **early}
 
     def start(self) -> None:
-        self.kernel[(self.programs,)](*self.arguments, num_warps=self.warps, num_stages=self.stages)
+        self.kernel[(self.programs,)](*self.arguments, **self.options())
 
 
 def optional(vector: Tensor | None, stand_in: Tensor) -> tuple[Tensor, int]:

@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import softmax, tiles
+from .overlap import wait_for_previous_kernel
 from .pieces import Turn
 from .rows import Heads, Shape, Statistics, Strided, rows_of, store_results
 from .schedule import Share, stretch_at
@@ -201,6 +202,7 @@ def combine_kernel(
 
     A step reads `STEP` chunks, in a shape that suits the count of pieces.
     """
+    wait_for_previous_kernel(True, shape)
     programs = tl.maximum(helpers, 1)
     record = scratch.records + tl.program_id(0) // programs * _FIELDS
     piece = Piece(

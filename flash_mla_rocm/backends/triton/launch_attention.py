@@ -115,6 +115,7 @@ def attention(
 ) -> list[Launch]:
     """The kernels' first arguments are alike; `own` are the rest."""
     tiles, grid = work.tiles, work.grid
+    shape = shape._replace(overlaps=tl.constexpr(work.overlaps))
     most_pieces, helpers = 1, 0
     records = slots = 2 * grid.programs * grid.split
     if work.cutting:
@@ -133,16 +134,18 @@ def attention(
         most_pieces,
         *own,
     )
-    attend = Launch(kernel, grid.programs, arguments, tiles.warps, tiles.stages)
+    attend = Launch(kernel, grid.programs, arguments, tiles.warps, tiles.stages, work.overlaps)
     if not records:
         return [attend]
+    shape = _output_shape(tiles.rows, work.keys.d_v, work.overlaps)
     arguments = (
-        *(scratch, out, _output_shape(tiles.rows, work.keys.d_v), scale.gain, *rows.lse),
+        *(scratch, out, shape, scale.gain, *rows.lse),
         *optional(rows.sink, rows.lse[0]),
         *(work.queries, work.group, grid.blocks, rows.fold, *rows.query_starts),
         *(helpers, int(rows.base_2), tiles.combine_chunks),
     )
-    return [attend, Launch(combine_kernel, records * max(helpers, 1), arguments)]
+    mergers = records * max(helpers, 1)
+    return [attend, Launch(combine_kernel, mergers, arguments, overlaps=work.overlaps)]
 
 
 def _strided(tensor: Tensor) -> Strided:
@@ -151,9 +154,11 @@ def _strided(tensor: Tensor) -> Strided:
 
 
 @lru_cache(maxsize=256)
-def _output_shape(rows: int, d_v: int) -> Shape:
+def _output_shape(rows: int, d_v: int, overlaps: bool) -> Shape:
     """All that the combine depends on, so that one serves many attention kernels."""
-    return Shape(*map(tl.constexpr, (rows, d_v, padded(d_v))))
+    return Shape(*map(tl.constexpr, (rows, d_v, padded(d_v))))._replace(
+        overlaps=tl.constexpr(overlaps)
+    )
 
 
 @lru_cache(maxsize=256)

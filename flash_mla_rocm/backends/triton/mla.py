@@ -7,6 +7,7 @@ import triton.language as tl
 
 from . import loop, softmax
 from .combine import RESULT_ARGUMENTS, Scratch, clear_records, deliver
+from .overlap import wait_for_previous_kernel
 from .pieces import after, turn_at
 from .rows import Heads, Shape, Statistics, Strided, cache_head_of, queries_of, rows_of
 from .schedule import Line, find_share, place_in_grid, planned_request, tiles_of
@@ -91,6 +92,7 @@ def mla_decode_kernel(
     STEP_IN_ONE_PAGE: tl.constexpr,
 ) -> None:
     """Without `split`, a request belongs wholly to the stretch that holds its first tile."""
+    wait_for_previous_kernel(split != 0, shape)
     LENGTH: tl.constexpr = _ragged_length if RAGGED else _whole_length
     LOCATE: tl.constexpr = locate_in_one_page if STEP_IN_ONE_PAGE else locate_in_pages
     heads = Heads(queries, group, blocks, 1, query_starts, ragged_queries if RAGGED else 0)

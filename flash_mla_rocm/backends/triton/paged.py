@@ -18,6 +18,7 @@ from .items import (
     item_length,
     visible_from,
 )
+from .overlap import wait_for_previous_kernel
 from .paged_loop import Features, Logits, Span, attend_pages
 from .pages import SCALE_ARGUMENTS, Layout, Scales
 from .pieces import after, turn_at
@@ -98,6 +99,7 @@ def paged_kernel(
     MASK: tl.constexpr,
 ) -> None:
     """Without `split`, an item belongs wholly to the stretch that holds its first tile."""
+    wait_for_previous_kernel(split != 0, shape)
     heads = Heads(queries, group, blocks, 1, query_starts, ragged_queries)
     statistics = Statistics(
         lse,

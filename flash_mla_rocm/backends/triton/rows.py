@@ -40,6 +40,7 @@ class Shape(NamedTuple):
     stages: tl.constexpr = tl.constexpr(1)
     fenced: tl.constexpr = tl.constexpr(False)  # see `Tiles`
     parked: tl.constexpr = tl.constexpr(0)  # the channels of a row of `Scratch.queries`
+    overlaps: tl.constexpr = tl.constexpr(False)  # see overlap.py
     shortest: tl.constexpr = tl.constexpr(0)  # the fields of a `Cutting`, if there is one
     longest: tl.constexpr = tl.constexpr(0)
     wanted: tl.constexpr = tl.constexpr(0)

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from . import loop, softmax
 from .combine import RESULT_ARGUMENTS, Scratch, clear_records, deliver
+from .overlap import wait_for_previous_kernel
 from .pieces import after, turn_at
 from .rows import Heads, Shape, Statistics, Strided, cache_head_of, rows_of
 from .schedule import ANY_LENGTH, Line, find_share, place_in_grid, tiles_of
@@ -101,6 +102,7 @@ def sparse_kernel(
 
     There is never more than one of both. The plan is not read: it could only save a short search.
     """
+    wait_for_previous_kernel(split != 0, shape)
     heads = Heads(1, group, blocks, fold, lengths, 0)
     statistics = Statistics(
         lse,

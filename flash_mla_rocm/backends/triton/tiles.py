@@ -92,6 +92,10 @@ def widens_fp8(arch: str) -> bool:
     return arch.startswith("sm") and int(arch[2:]) >= 89
 
 
+def overlaps_launches(arch: str) -> bool:
+    return arch.startswith("sm") and int(arch[2:]) >= 90
+
+
 def padded(size: int) -> int:
     """The length of a block axis that holds `size` elements."""
     return max(1 << (size - 1).bit_length(), _MIN_DOT) if size else 0

@@ -13,7 +13,16 @@ from ...params import (
     SparsePrefillParams,
     sharing,
 )
-from .tiles import Grid, Keys, Tiles, decode_grid, decode_tiles, paged_tiles, parked_channels
+from .tiles import (
+    Grid,
+    Keys,
+    Tiles,
+    decode_grid,
+    decode_tiles,
+    overlaps_launches,
+    paged_tiles,
+    parked_channels,
+)
 
 AttentionParams = MlaDecodeParams | SparseDecodeParams | SparsePrefillParams
 
@@ -27,6 +36,7 @@ class Work(NamedTuple):
     tiles: Tiles
     grid: Grid
     cutting: Cutting | None
+    overlaps: bool  # see overlap.py
 
 
 def _caches(params: AttentionParams) -> list[Cache]:
@@ -67,7 +77,8 @@ def work_of(params: AttentionParams, gpu: Hardware) -> Work:
     if parked_channels(tiles, keys) and h_kv * -(-rows // tiles.rows) > gpu.processors:
         tiles = decode_tiles(tiles.rows // 2, keys, gpu.arch)  # or scratch would grow with the rows
     grid = decode_grid(tiles, rows, h_kv, keys.d_v, parts, split, gpu.processors)
-    return Work(keys, requests, request_cost, queries, group, tiles, grid, cutting)
+    overlaps = overlaps_launches(gpu.arch)
+    return Work(keys, requests, request_cost, queries, group, tiles, grid, cutting, overlaps)
 
 
 def paged_work(params: PagedAttentionParams, gpu: Hardware) -> Work:
@@ -79,4 +90,5 @@ def paged_work(params: PagedAttentionParams, gpu: Hardware) -> Work:
     tiles = paged_tiles(rows, keys._replace(coded=coded), params.table.ids is not None, gpu.arch)
     grid = decode_grid(tiles, tiles.rows, h_kv, d_v, 1, params.split, gpu.processors)
     request_cost = sharing(tiles.rows, h_kv, gpu.processors).request_cost
-    return Work(keys, params.requests, request_cost, queries, group, tiles, grid, params.cutting)
+    sizes = params.requests, request_cost, queries, group
+    return Work(keys, *sizes, tiles, grid, params.cutting, overlaps_launches(gpu.arch))
