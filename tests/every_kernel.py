@@ -49,6 +49,8 @@ def _latent_recipes():
     for h_q in ROWS:
         yield partial(any_call.aiter_call, s_q=[1, 1, 0], h_q=h_q, logit_cap=30.0)
         yield partial(any_call.prefill_call, tokens=40, h_q=h_q)
+    for format, d in product(HALVES, WIDTHS):
+        yield partial(any_call.prefill_call, format=format, tokens=40, h_q=5, d=d)
 
 
 def _paged_recipes():
@@ -56,6 +58,7 @@ def _paged_recipes():
         shape = {"h_q": 8, "h_kv": 2, "s_q": s_q, "dtype": dtype}
         for widths in PAGED_WIDTHS:
             yield partial(any_call.varlen_call, widths=widths, **shape)
+        yield partial(any_call.batch_call, page_size=8, **shape)
         for widths, format in product(BYTE_WIDTHS, ("e4m3fn", "int8")):
             yield partial(any_call.batch_call, format=format, widths=widths, **shape)
         for format in (None, "e4m3fn", "int8"):

@@ -55,7 +55,7 @@ def test_a_scale_that_is_not_positive(native_backend, scale):
     make_paged(native_backend, **MIXED, scale=scale).check()
 
 
-@each("page_size", [1, 5, 8, 48, 256])
+@each("page_size", [1, 5, 8, 24, 48, 256])
 @each("format", ["bf16", "e4m3fn"])
 def test_pages_of_any_size(native_backend, format, page_size):
     options = {"heads": (8, 4), "format": format, "scales": "head", "page_size": page_size}
@@ -91,13 +91,22 @@ def test_values_along_tokens_in_pages_of_any_size(native_backend, call, format, 
 
 @each("format", ["bf16", "e4m3fn"])
 @each("evicted", [1, 130, 143])
-def test_a_window_that_begins_within_a_run_of_tokens(native_backend, format, evicted):
-    case = make_paged(native_backend, [300], format=format, window_left=299 - evicted)
+@pytest.mark.parametrize(("call", "page_size"), [("hygon", 16), ("batch", 16), ("batch", 8)])
+def test_a_window_that_begins_within_a_run_or_a_box(
+    native_backend, call, page_size, format, evicted
+):
+    options = {"format": format, "page_size": page_size, "window_left": 299 - evicted}
+    case = make_paged(native_backend, [300], **options)
     exact = case.exact()
     before = tuple(index[:evicted] for index in case.places(0))
     for stored in (case.keys, case.values):
         stored.data.view(torch.uint8)[before] = 0xFF  # NaN in both formats
-    case.check("hygon", exact)
+    case.check(call, exact)
+
+
+@each("queries", [1, 10])
+def test_lengths_on_both_sides_of_the_shortest_that_is_split(native_backend, queries):
+    make_paged(native_backend, list(range(70, 420, 29)), queries, heads=(4, 1)).check()
 
 
 @each("size", [1e-12, -1.0, 1e12])
