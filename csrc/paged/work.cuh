@@ -43,7 +43,7 @@ struct Piece {
 struct PartStart {
   int64_t share, position;
   int request, head, first_row;
-  Sequence sequence;
+  Sequence sequence;  // unless the part lies past the last request
 };
 
 struct Work {
@@ -76,7 +76,10 @@ struct Work {
     const Stretch stretch = lay_out(batch.requests, measure, warp_sums);
     const int64_t share = max(share_of(stretch.total, by_parts), int64_t{tiling.least_share});
     const int64_t begin = part * share;
-    if (threadIdx.x == 0 && begin >= stretch.total) start = {share, begin, batch.requests, 0, 0};
+    if (threadIdx.x == 0 && begin >= stretch.total) {
+      start.share = share, start.position = begin;
+      start.request = batch.requests, start.head = start.first_row = 0;
+    }
 
     int64_t position = stretch.start;
     for (int request = stretch.begin; request < stretch.end && position <= begin; ++request) {
@@ -130,21 +133,17 @@ struct Work {
   // Tells the combine about the item that a part begins in the middle of. One thread calls it.
   FMLA_DEVICE void record_split(int part, const PartStart& start) const {
     if (!results.records || results.cutting.most) return;
-    ItemRecord record{.splits = 1};
-    if (start.request < batch.requests) {
-      const Sequence& sequence = start.sequence;
-      const Piece whole = whole_item(sequence, start.head, start.first_row);
-      const int tiles = whole.end_tile - whole.begin_tile, cost = tile_cost(sequence).value;
-      // From the part's beginning to where the item's first and last tile start.
-      const int64_t first = start.position - part * start.share + tiling.item_cost;
-      const int64_t last = first + (tiles - 1) * cost;
-      if (first < 0 && last >= 0 && tiles * cost > tiling.most_whole) {
-        const uint64_t share = start.share;
-        const int earlier = (-first - 1) / share + 1, later = last / share;
-        record = {whole.item, part - earlier, earlier + 1 + later};
-      }
-    }
-    results.records[part] = record;
+    results.records[part].splits = 1;
+    if (start.request == batch.requests) return;
+    const Piece whole = whole_item(start.sequence, start.head, start.first_row);
+    const int tiles = whole.end_tile - whole.begin_tile, cost = tile_cost(start.sequence).value;
+    // From the part's beginning to where the item's first and last tile start.
+    const int64_t first = start.position - part * start.share + tiling.item_cost;
+    const int64_t last = first + (tiles - 1) * cost;
+    if (first >= 0 || last < 0 || tiles * cost <= tiling.most_whole) return;
+    const uint64_t share = start.share;
+    const int earlier = (-first - 1) / share + 1, later = last / share;
+    results.records[part] = {whole.item, part - earlier, earlier + 1 + later};
   }
 
   FMLA_DEVICE int rows_of(const Sequence& s) const {

@@ -83,12 +83,13 @@ def describe(params: Params) -> str:
     if isinstance(params, ScheduleParams):
         return f"{kernel}, {params.sharing.parts} parts"
     if isinstance(params, PagedAttentionParams):
-        *_, tiles, grid, cutting = paged_work(params, hardware(params.out.device))
+        work = paged_work(params, hardware(params.out.device))
     elif isinstance(params, AttentionParams):
-        *_, tiles, grid, cutting = work_of(params, hardware(params.out.device))
+        work = work_of(params, hardware(params.out.device))
     else:
         return kernel
-    splits = "fixed splits" if cutting else "splits" if grid.split else "no splits"
+    tiles, grid = work.tiles, work.grid
+    splits = "fixed splits" if work.cutting else "splits" if grid.split else "no splits"
     return (
         f"{kernel}, {tiles.rows} rows x {tiles.tokens} tokens, "
         f"{grid.parts} parts x {grid.slices} slices, {splits}"
