@@ -104,7 +104,7 @@ def test_any_head_count(sweep_backend, h_q, call):
 @each("h_q", [1, 5, 8, 9, 16, 17])
 @pytest.mark.parametrize(("kv_format", "d"), [("bf16", 576), ("fp16", 512)])
 def test_each_block_of_rows_in_a_16_bit_prefill(native_backend, kv_format, d, h_q):
-    options = {"call": Prefill, "h_q": h_q, "d": d, "topk": 330}
+    options = {"call": Prefill, "b": 16, "h_q": h_q, "d": d, "topk": 330}
     case = make_sparse(native_backend.device, kv_format, **options).with_sink()
     with guarded(case.nan_out(), 0) as out:
         case.check(case.decode(out=out), normal=h_q >= 8)

@@ -202,7 +202,7 @@ def combine_kernel(
 
     A step reads `STEP` chunks, in a shape that suits the count of pieces.
     """
-    wait_for_previous_kernel(True, shape)
+    wait_for_previous_kernel(shape)
     programs = tl.maximum(helpers, 1)
     record = scratch.records + tl.program_id(0) // programs * _FIELDS
     piece = Piece(

@@ -92,7 +92,7 @@ def mla_decode_kernel(
     STEP_IN_ONE_PAGE: tl.constexpr,
 ) -> None:
     """Without `split`, a request belongs wholly to the stretch that holds its first tile."""
-    wait_for_previous_kernel(split != 0, shape)
+    wait_for_previous_kernel(shape)
     LENGTH: tl.constexpr = _ragged_length if RAGGED else _whole_length
     LOCATE: tl.constexpr = locate_in_one_page if STEP_IN_ONE_PAGE else locate_in_pages
     heads = Heads(queries, group, blocks, 1, query_starts, ragged_queries if RAGGED else 0)

@@ -99,7 +99,7 @@ def paged_kernel(
     MASK: tl.constexpr,
 ) -> None:
     """Without `split`, an item belongs wholly to the stretch that holds its first tile."""
-    wait_for_previous_kernel(split != 0, shape)
+    wait_for_previous_kernel(shape)
     heads = Heads(queries, group, blocks, 1, query_starts, ragged_queries)
     statistics = Statistics(
         lse,

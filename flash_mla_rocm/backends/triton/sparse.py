@@ -102,7 +102,7 @@ def sparse_kernel(
 
     There is never more than one of both. The plan is not read: it could only save a short search.
     """
-    wait_for_previous_kernel(split != 0, shape)
+    wait_for_previous_kernel(shape)
     heads = Heads(1, group, blocks, fold, lengths, 0)
     statistics = Statistics(
         lse,

@@ -48,15 +48,22 @@ class _Target(NamedTuple):
 
 # These use all 255 registers of a thread, so an SM holds 8 warps: two programs, or one.
 _AMPERE = (Tiles(32, 64, 8, 3, 1), Tiles(32, 32, 8, 3, 1), Tiles(16, 32, 4, 3, 2), _SMALLEST)
-_HOPPER = (Tiles(64, 32, 8, 3, 1), *_AMPERE)
-# With an id for each token, longer steps gain more than overlapping them with their loads does.
-_HOPPER_SCATTERED = {64: Tiles(64, 64, 8, 2, 1), 16: Tiles(16, 64, 4, 2, 2)}
+_HOPPER = (Tiles(64, 32, 8, 3, 1, 512), *_AMPERE)
 _CDNA = (Tiles(16, 32, 4, 1, 2), _SMALLEST)
 _NVIDIA_CODED = tuple(
     Tiles(*sizes, fenced=True)
     for sizes in ((32, 32, 8, 2, 1), (16, 32, 4, 2, 2), (16, 16, 4, 2, 2), (16, 16, 4, 1, 2))
 )
-_HOPPER_CODED = (Tiles(64, 64, 8, 2, 1), *_NVIDIA_CODED)
+_HOPPER_CODED = (Tiles(64, 64, 8, 2, 1, 512), *_NVIDIA_CODED)
+# Faster there than the general choice, for keys of up to _USUAL_WIDTH channels. By rows, the kind
+# of key, and whether a step lies in one page.
+_HOPPER_TUNED = {
+    (64, "plain", False): Tiles(64, 64, 8, 2, 1, 512),
+    (16, "plain", False): Tiles(16, 64, 4, 2, 2),
+    (64, "8-bit", True): Tiles(64, 64, 8, 3, 1, 512),
+    (16, "packed", False): Tiles(16, 32, 4, 3, 2, fenced=True),
+}
+_USUAL_WIDTH = 576
 # The interpreter pays for each operation and each program, whatever their size.
 _INTERPRETED = tuple(Tiles(rows, 64, 4, 1, 1, 4096) for rows in (64, 32, 16))
 _TARGETS = {
@@ -141,11 +148,14 @@ def why_no_tiles(keys: Keys, arch: str) -> str | None:
 def decode_tiles(rows: int, keys: Keys, arch: str) -> Tiles:
     """The best tiles that fit, for `rows` query rows per cache head."""
     tiles = next(tiles for tiles in _fitting(keys, arch) if tiles.rows <= padded(rows))
+    if arch == "sm90" and padded(keys.d_v) + padded(keys.d - keys.d_v) <= _USUAL_WIDTH:
+        kind = "packed" if keys.seam else "8-bit" if keys.coded else "plain"
+        in_one_page = keys.page_size % tiles.tokens == 0
+        tuned = _HOPPER_TUNED.get((tiles.rows, kind, in_one_page), tiles)
+        if in_one_page == (keys.page_size % tuned.tokens == 0):
+            tiles = tuned
     if keys.page_size % tiles.tokens == 0:
         return tiles
-    if arch == "sm90" and not keys.coded and (longer := _HOPPER_SCATTERED.get(tiles.rows)):
-        if _shared_bytes(longer, keys, False) * longer.programs <= shared_bytes_limit(arch):
-            tiles = longer
     # Each token has its own id, and Triton gives half of the stages to loading those.
     return tiles._replace(stages=2 * tiles.stages - 1)
 
