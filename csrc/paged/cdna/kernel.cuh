@@ -256,11 +256,12 @@ __global__ void __launch_bounds__(kBlockThreads)
     paged_kernel(const PagedArguments args) {
   __shared__ typename Loop::Memory memory;
   memory.arguments.template fill<kBlockThreads>();
-  args.work.find(blockIdx.x, memory.start, memory.cost_sums);
   __syncthreads();
-  if (threadIdx.x == 0) memory.arguments.get().work.record_split(blockIdx.x, memory.start);
-  memory.arguments.get().work.walk(blockIdx.x, memory.start,
-                                   [&](const Piece& piece) { Loop(memory, piece).run(); });
+  const Work& work = memory.arguments.get().work;
+  work.find(blockIdx.x, memory.start, memory.cost_sums);
+  __syncthreads();
+  if (threadIdx.x == 0) work.record_split(blockIdx.x, memory.start);
+  work.walk(blockIdx.x, memory.start, [&](const Piece& piece) { Loop(memory, piece).run(); });
 }
 
 }  // namespace fmla
