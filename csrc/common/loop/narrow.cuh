@@ -2,7 +2,7 @@
 // L2.
 //
 // Tokens and channels take the 64-long axis of the products, S^T = K Q^T and O^T = V^T P^T, so no
-// head is padded to 64. A tile is done in under half the time it takes to arrive, so two stages
+// head is padded to 64. A tile is done in about half the time it takes to arrive, so two stages
 // keep the memory busy. Queries have two buffers of their own: loads run on across requests.
 #pragma once
 

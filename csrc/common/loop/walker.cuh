@@ -27,7 +27,8 @@ class Walker {
   // Finds this lane's token of the next tile, writes the tile's note, and moves on.
   FMLA_DEVICE Token take(TileNote& note, uint32_t& present) {
     const Segment segment = current_segment();
-    const Token token = args_.source.locate(segment, token_index(), entry_, cache_head());
+    const Token token =
+        args_.source.locate(segment, token_index(), entry_, memory_.place.cache_head);
     present = lanes_where(token.present);
     const bool impossible = any_lane(token.impossible),
                last = any_lane(tile_ + 1 == segment.end_tile);
@@ -162,8 +163,6 @@ class Walker {
     memcpy(&segment.length, words, sizeof(words));
     return segment;
   }
-
-  FMLA_DEVICE int cache_head() const { return memory_.place.cache_head; }
 
   // Starts the load of this lane's page id or slot. Loads return in order, so this goes ahead of
   // the copies of the tile before: behind them, it would wait until they had all landed.

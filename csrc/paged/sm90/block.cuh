@@ -54,7 +54,7 @@ struct Arguments {
   Deal deal;
   Scoring scoring;
   Source keys, values;
-  bool boxes;  // whether the copy engine can take a tile in which every token is present
+  bool boxes;  // whether the copy engine can take both keys and values
   int box_rows;
   Timeline timeline;
   CUtensorMap key_map, value_map;
@@ -150,7 +150,7 @@ struct Memory {
   Exchange exchange;
   TokenScales scales[Shape::kStages];
   TileNote notes[Shape::kStages];
-  uint32_t present[Shape::kStages][Shape::kRows / 32];  // a bit a row. Absent rows are zeros
+  uint32_t present[Shape::kStages][Shape::kRows / 32];  // a bit a row. Absent values are zeros
   Stages stages;
   Barrier landed[Shape::kStages];  // the boxes of a tile that its copier must trim
   PieceQueue queue;

@@ -21,6 +21,7 @@ from ...params import (
 )
 from . import launch, paged
 from .even import evened, unsplit_if_short
+from .launch import HALF_FORMATS
 
 
 class Target(NamedTuple):
@@ -32,9 +33,8 @@ class Target(NamedTuple):
     sparse: set[str]
 
 
-_PLAIN = {"bf16", "fp16"}
-_DENSE = _PLAIN | {"fp8_e4m3", "fp8_e5m2", "int8", "v32"}
-_SPARSE = _PLAIN | {"v32", "v4"}
+_DENSE = HALF_FORMATS | {"fp8_e4m3", "fp8_e5m2", "int8", "v32"}
+_SPARSE = HALF_FORMATS | {"v32", "v4"}
 _CDNA_FORMATS = _DENSE | {"fp8_e4m3fnuz", "v32_fnuz"}, _SPARSE | {"v32_fnuz", "v4_fnuz"}
 _TARGETS = {  # by the architecture of the GPU
     "sm90": Target("sm90a", "nvcc", _DENSE, _SPARSE),
@@ -92,7 +92,7 @@ def why_not(params: Params) -> str | None:
     target = _TARGETS[hardware(params.device_tensor.device).arch]
     if isinstance(params, MlaDecodeParams):
         name = params.cache.format.name
-        if name in _PLAIN and not (params.q_scale is None and params.k_scale is None):
+        if name in HALF_FORMATS and not (params.q_scale is None and params.k_scale is None):
             return "there is no native kernel for a 16-bit cache with scales"
         return _why_not_cache(params.cache, params.out.shape[3], target.dense)
     if isinstance(params, SparseDecodeParams):
@@ -130,7 +130,10 @@ def describe(params: Params) -> str:
     if isinstance(params, MlaDecodeParams):
         rows = rows * launch.most_queries(params) // params.cache.data.shape[2]
     block = _extension.block_rows(rows)
-    if isinstance(params, SparsePrefillParams) and params.selection.cache.format.name in _PLAIN:
+    if (
+        isinstance(params, SparsePrefillParams)
+        and params.selection.cache.format.name in HALF_FORMATS
+    ):
         block = _extension.prefill_block_rows(rows)
     kind = "MFMA" if built_for() != ("sm90a",) else "wide" if block == 64 else "narrow"
     loop = f"{kind} loop of {block} rows"

@@ -24,6 +24,7 @@ from .even import evened, unsplit_if_short
 
 VALUE_WIDTH = 512
 _DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float8_e4m3fn: 2, torch.float8_e4m3fnuz: 3}
+HALF_FORMATS = {"bf16", "fp16"}
 FORMATS = {"bf16": 0, "fp16": 0, "fp8_e4m3": 1, "fp8_e5m2": 2, "int8": 3, "v32": 4, "v4": 5}
 FORMATS |= {"fp8_e4m3fnuz": 6, "v32_fnuz": 7, "v4_fnuz": 8}
 

@@ -9,10 +9,9 @@ from ...checks import INT32_MAX
 from ...device import CDNA, hardware
 from ...formats import Pages
 from ...params import PagedAttentionParams
-from .launch import FORMATS, Launch, Struct, vector
+from .launch import FORMATS, HALF_FORMATS, Launch, Struct, vector
 
 _RUN_BYTES = 16
-_HALF_FORMATS = ("bf16", "fp16")
 
 
 class Kernels(NamedTuple):
@@ -87,7 +86,7 @@ def why_not(params: PagedAttentionParams) -> str | None:
         return "a custom variant has no native kernel"
     keys, values = params.keys, params.values
     name, widths = keys.format.name, (keys.channels, values.channels)
-    if name in _HALF_FORMATS:
+    if name in HALF_FORMATS:
         if any(fields and any(fields[1:3]) for fields in map(_scales, (keys.scale, values.scale))):
             return "there is no native kernel for a 16-bit cache with a scale for each token"
     elif name not in kernels.byte_formats:
@@ -96,7 +95,7 @@ def why_not(params: PagedAttentionParams) -> str | None:
     if not (key_runs and value_runs) or key_runs.along_tokens:
         return f"the caches are not made of aligned runs of {_RUN_BYTES} bytes"
     rows = not value_runs.along_tokens and key_runs[-1] == value_runs[-1] == _RUN_BYTES
-    row_widths = kernels.row_widths if name in _HALF_FORMATS else kernels.byte_row_widths
+    row_widths = kernels.row_widths if name in HALF_FORMATS else kernels.byte_row_widths
     if widths not in (row_widths if rows else kernels.other_widths):
         return f"there is no native kernel for widths of {widths[0]}/{widths[1]} in this cache"
     return None

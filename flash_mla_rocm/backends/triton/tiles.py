@@ -56,7 +56,8 @@ _NVIDIA_CODED = tuple(
 )
 _HOPPER_CODED = (Tiles(64, 64, 8, 2, 1, 512), *_NVIDIA_CODED)
 # Faster there than the general choice, for keys of up to _USUAL_WIDTH channels. By rows, the kind
-# of key, and whether a step lies in one page.
+# of key, and whether a step lies in one page. With an id for each plain token, longer steps gain
+# more than overlapping them with their loads does.
 _HOPPER_TUNED = {
     (64, "plain", False): Tiles(64, 64, 8, 2, 1, 512),
     (16, "plain", False): Tiles(16, 64, 4, 2, 2),
