@@ -1,8 +1,8 @@
 // Merges the pieces of split requests. It is bound by L2 latency, then bandwidth.
 //
-// A request in n pieces is merged by the n - 1 parts that continue it, so every part reads about
-// one piece's worth whether the batch has one long request or hundreds. A block takes a run of
-// columns; the more pieces there are, the more of its threads go to pieces. At least 8 threads
+// A request in n pieces is merged by the n - 1 or n parts that begin in it, so every part reads
+// about one piece's worth whether the batch has one long request or hundreds. A block takes a run
+// of columns; the more pieces there are, the more of its threads go to pieces. At least 8 threads
 // stay side by side: loads of less than a 128-byte line took twice as long.
 //
 // The main loop publishes its records early, so a block finds its work while that still runs.
@@ -72,7 +72,8 @@ struct LatentPieces {
       : r(results), record(split), place(r.grid.place(block)) {}
 
   FMLA_DEVICE Helper helper() const {
-    return Helper{place.part - record.first_part - 1, record.splits - 1}.over_grid();
+    const int busy = record.busy_parts;
+    return Helper{place.part - record.first_part - busy, record.splits - busy}.over_grid();
   }
 
   FMLA_DEVICE int rows() const { return r.grid.rows_per_block; }

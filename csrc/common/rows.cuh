@@ -65,10 +65,11 @@ struct RowGrid {
   }
 };
 
-// What a block tells the combine about the request that its part begins in the middle of.
+// What a block tells the combine about the request that its part begins with.
 struct SplitRecord {
   Request request;
-  int first_part, splits;  // 1 split: the part begins with a whole request, or is empty
+  int first_part, splits;  // 1 split: the request is whole, or the part is empty
+  int busy_parts;          // 1 if the first part begins with another request, and merges that
 };
 
 // A part holds pieces of at most two split requests, so each block has two slots.
