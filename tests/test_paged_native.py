@@ -39,6 +39,18 @@ def test_heads_that_share_a_tile(native_backend, heads, queries):
     make_paged(native_backend, [700, 3, 130], queries, **options).check()
 
 
+@each("page_size", [1, 16])
+@pytest.mark.parametrize(
+    "format, width, scales", [("bf16", 64, "tensor"), ("e4m3fn", 64, "head"), ("int8", 128, "head")]
+)
+def test_pairs_of_heads_in_a_large_batch(native_backend, format, width, scales, page_size):
+    """Requests of 33 to 64 rows have them, once there are more items than SMs."""
+    lengths, queries = [3000, 0, *random_lengths(22, 300)], [16, 9, 8, 17, 1, 13] * 4
+    options = all_options(native_backend.device, 32) | {"window_left": 2000, "heads": (32, 8)}
+    options |= {"format": format, "widths": (width, width), "page_size": page_size}
+    make_paged(native_backend, lengths, queries, scales=scales, **options).check()
+
+
 @each("dtype", [torch.bfloat16, torch.float16])
 @each("rise", [0.02, 0.1, 3, -0.1])
 def test_scores_that_rise_or_fall_along_the_keys(native_backend, rise, dtype):

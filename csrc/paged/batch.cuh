@@ -38,14 +38,17 @@ struct Batch {
         left(p.positions.left < 0 ? INT_MAX : p.positions.left),
         right(p.positions.right < 0 ? INT_MAX : p.positions.right) {}
 
-  // Ragged offsets are clamped, so that rows stay within the tensors.
+  // Ragged offsets are clamped, so that rows stay within the tensors. A guess is read while an
+  // earlier kernel may still change it.
+  template <bool kGuess = false>
   FMLA_DEVICE Sequence sequence(int index) const {
-    const int first_query = ragged.query_starts ? ragged.query_starts[index] : 0;
-    const int end_query = ragged.query_starts ? ragged.query_starts[index + 1] : 0;
-    const int first = table.starts ? table.starts[index] : 0;
-    const int end = table.starts ? table.starts[index + 1] : table.ids.columns;
+    const auto read = [](const int32_t& word) { return kGuess ? load_early(word) : word; };
+    const int first_query = ragged.query_starts ? read(ragged.query_starts[index]) : 0;
+    const int end_query = ragged.query_starts ? read(ragged.query_starts[index + 1]) : 0;
+    const int first = table.starts ? read(table.starts[index]) : 0;
+    const int end = table.starts ? read(table.starts[index + 1]) : table.ids.columns;
     const int64_t room = (int64_t{end} - first) * page_size.value;
-    const int64_t keys = table.lengths ? table.lengths[index] : room;
+    const int64_t keys = table.lengths ? read(table.lengths[index]) : room;
 
     const bool possible = first >= 0 && first <= end && end <= table.ids.columns && keys >= 0 &&
                           keys <= room && keys <= kLongest;

@@ -10,12 +10,17 @@ constexpr int kReadCost = 4, kItemCost = 20;
 constexpr int kLeastShare = 3 * kReadCost, kMostWhole = 6 * kReadCost;
 constexpr int kMostPieces = 20;  // of an item with several heads
 
+// Several heads in an item change the order of sums, so a call that may not split has one.
+bool may_join_heads(const PagedAttentionParams& p, bool split) {
+  return split && !p.cutting.most && !p.values.along_tokens;
+}
+
 // Where a token's heads lie side by side, a tile takes several, so that memory is read in longer
-// stretches. The choice changes the order of sums, so a call that may not split makes none.
+// stretches.
 int head_bits(const PagedAttentionParams& p, bool split) {
   const bool by_token =
       p.table.page_size == 1 || p.keys.head_stride_bytes < p.keys.token_stride_bytes;
-  if (!split || p.cutting.most || !by_token || p.values.along_tokens) return 0;
+  if (!may_join_heads(p, split) || !by_token) return 0;
   int bits = std::countr_zero(static_cast<uint32_t>(p.q.cache_heads | kGroupWarps));
   // Fewer items are each in more pieces, which the combine must read.
   while (bits > 0 && p.q.queries * p.q.group > kWarpRows / 2 &&
@@ -23,6 +28,16 @@ int head_bits(const PagedAttentionParams& p, bool split) {
     --bits;
   }
   return bits;
+}
+
+// Where a tile has a step for each warpgroup, they can take a head each. A block then begins and
+// finishes half as many items, which pays if it would have several.
+int pair_rows(const PagedAttentionParams& p, bool split, int tile_rows) {
+  constexpr int kGroupRows = kGroupWarps * kWarpRows;
+  const bool pairs = may_join_heads(p, split) && tile_rows == 2 * kGroupRows &&
+                     p.q.cache_heads % 2 == 0 &&
+                     int64_t{p.requests} * p.q.cache_heads > p.processors;
+  return pairs ? kGroupRows : 0;
 }
 
 Tiling tiling_of(const PagedAttentionParams& p, bool split, int products_cost) {
@@ -35,6 +50,7 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split, int products_cost) {
           .few_cost = Divisor(kReadCost),
           .many_cost = Divisor(products_cost),
           .least_share = std::max(kLeastShare, products_cost),
+          .pair_rows = pair_rows(p, split, tile_rows(key_bytes)),
           .most_whole = kMostWhole};
 }
 

@@ -4,6 +4,8 @@
 // starts, and so does a piece of a batch-invariant call.
 #pragma once
 
+#include <algorithm>
+
 #include "common/cost_line.cuh"
 #include "common/items.cuh"
 #include "common/pieces.cuh"
@@ -20,12 +22,13 @@ struct Tiling {
   int item_cost;
   Divisor few_cost, many_cost;  // of a tile, by its request's rows; at most 31
   int least_share;              // at least either cost of a tile
+  int pair_rows = 0;            // one with more rows, but at most so many, has two in an item
   int most_whole = 0;           // an item whose tiles cost no more is not worth splitting
 
   int most_indices(int rows) const {
     const int few = (rows < few_rows ? rows : few_rows) << head_bits;
     const int many = rows < 1 << row_bits ? rows : 1 << row_bits;
-    return few > many ? few : many;
+    return std::max({few, many, rows > few_rows ? 2 * std::min(rows, pair_rows) : 0});
   }
 };
 
@@ -62,28 +65,30 @@ struct Work {
     return request.queries * results.group.value <= tiling.few_rows;
   }
 
-  // The first kWarps warps call it, and may read `start` after their next barrier.
-  template <int kWarps>
-  FMLA_DEVICE void find(int part, PartStart& start, int64_t (&warp_sums)[kWarps]) const {
+  // A team of kWarps warps calls it, and may read `start` after its next barrier. With fewer
+  // requests than threads, each thread asks `sequence` only for the one with its own number.
+  template <int kWarps, class Read>
+  FMLA_DEVICE void find(int part, PartStart& start, int64_t (&warp_sums)[kWarps],
+                        Read sequence) const {
     // A thread seldom has more than one request, so its last is worth remembering.
     Cost last{};
     const auto measure = [&](int request) {
       if (results.cutting.most && request - by_parts.quotient(request) * by_parts.value == part) {
         record_cuts(request);
       }
-      return (last = cost_of(request)).total();
+      return (last = cost_of(sequence(request))).total();
     };
     const Stretch stretch = lay_out(batch.requests, measure, warp_sums);
     const int64_t share = max(share_of(stretch.total, by_parts), int64_t{tiling.least_share});
     const int64_t begin = part * share;
-    if (threadIdx.x == 0 && begin >= stretch.total) {
+    if (thread_in_team<kWarps>() == 0 && begin >= stretch.total) {
       start.share = share, start.position = begin;
       start.request = batch.requests, start.head = start.first_row = 0;
     }
 
     int64_t position = stretch.start;
     for (int request = stretch.begin; request < stretch.end && position <= begin; ++request) {
-      const Cost cost = request + 1 == stretch.end ? last : cost_of(request);
+      const Cost cost = request + 1 == stretch.end ? last : cost_of(sequence(request));
       if (begin < position + cost.total()) {
         const int skipped = static_cast<uint64_t>(begin - position) / cost.of_heads;
         PartStart found{share,   position + skipped * cost.of_heads,
@@ -96,12 +101,14 @@ struct Work {
     }
   }
 
-  // Calls visit(piece) for each piece of a part in turn.
-  template <class Visit>
-  FMLA_DEVICE void walk(int part, const PartStart& start, Visit visit) const {
+  // Calls visit(piece) for each piece of a part in turn. It ends early unless `may_go_on()`, which
+  // it asks before it visits or reads anything.
+  template <class Visit, class Gate>
+  FMLA_DEVICE void walk(int part, const PartStart& start, Visit visit, Gate may_go_on) const {
     int64_t at = start.position - part * start.share;  // from the part's beginning
     int head = start.head, row = start.first_row;
     for (int request = start.request; request < batch.requests && at < start.share; ++request) {
+      if (request > start.request && !may_go_on()) return;
       const Sequence sequence = request > start.request ? batch.sequence(request) : start.sequence;
       for (; head < results.q.cache_heads && at < start.share;
            head += 1 << head_bits_of(sequence)) {
@@ -122,6 +129,7 @@ struct Work {
             piece.slot = Partials::slot(part, first == 0);
           }
           if (rank == 0) at = after, row += 1 << tiling.row_bits;
+          if (taken && !may_go_on()) return;
           if (taken) visit(piece);
         }
         row = 0;
@@ -194,7 +202,7 @@ struct Work {
   };
 
   FMLA_DEVICE int head_bits_of(const Sequence& s) const {
-    return has_few_rows(s.request) ? tiling.head_bits : 0;
+    return has_few_rows(s.request) ? tiling.head_bits : rows_of(s) <= tiling.pair_rows;
   }
 
   FMLA_DEVICE const Divisor& tile_cost(const Sequence& s) const {
@@ -219,8 +227,7 @@ struct Work {
     return begin < owned.end;
   }
 
-  FMLA_DEVICE Cost cost_of(int request) const {
-    const Sequence s = batch.sequence(request);
+  FMLA_DEVICE Cost cost_of(const Sequence& s) const {
     const int rows = rows_of(s), block = 1 << tiling.row_bits;
     Cost cost{rows > 0 ? item_cost(s, 0) : 0, head_bits_of(s),
               results.q.cache_heads >> head_bits_of(s), rows > block, s};

@@ -258,10 +258,13 @@ __global__ void __launch_bounds__(kBlockThreads)
   memory.arguments.template fill<kBlockThreads>();
   __syncthreads();
   const Work& work = memory.arguments.get().work;
-  work.find(blockIdx.x, memory.start, memory.cost_sums);
+  work.find(blockIdx.x, memory.start, memory.cost_sums,
+            [&](int request) { return work.batch.sequence(request); });
   __syncthreads();
   if (threadIdx.x == 0) work.record_split(blockIdx.x, memory.start);
-  work.walk(blockIdx.x, memory.start, [&](const Piece& piece) { Loop(memory, piece).run(); });
+  work.walk(
+      blockIdx.x, memory.start, [&](const Piece& piece) { Loop(memory, piece).run(); },
+      [] { return true; });
 }
 
 }  // namespace fmla

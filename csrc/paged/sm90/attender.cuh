@@ -25,9 +25,10 @@ class Attender {
     const Seat seat(args_.work, piece_.item, warp_);
     const bool few = !Products::kByGroup && (Shape::kGroupProducts || seat.few);
     const bool idle = !Products::kByGroup && seat.first_row >= piece_.item.rows;
-    const bool halves = Shape::kRows > 64 && !few && seat.alternates;
+    const bool halves = Shape::kRows > 64 && !few && piece_.item.rows <= seat.group_rows();
     const int rows = few ? kTokens : halves ? Shape::kRows / 2 : Shape::kRows;
-    const int first_row = uniform(few      ? warp_ % kGroupWarps * kTokens
+    const int first_row = uniform(few ? (seat.head << piece_.token_bits) +
+                                            (warp_ % kGroupWarps >> piece_.item.head_bits) * kTokens
                                   : halves ? warp_ / kGroupWarps * rows
                                            : 0);
     const int end_row = few || halves ? first_row + rows : Shape::kRows;
@@ -45,7 +46,14 @@ class Attender {
           fence_for_async_units();
         }
 #pragma unroll 1
-        for (int row = first_row; row < end_row; row += kTokens) step(stage.entry(), tile, row);
+        for (int row = first_row; row < end_row; row += kTokens) {
+          step(stage.entry(), tile, row);
+          if constexpr (Products::kByGroup && Shape::kRows > 64) {
+            if (tile + 1 == end &&
+                any_lane(token_at(piece_, tile, row) + kTokens >= piece_.seen.end))
+              break;
+          }
+        }
       }
       memory_.stages.release(stage);
     }
@@ -79,7 +87,7 @@ class Attender {
     if (any_lane(!plain)) {
       for_each(s, [&](float& x, int h, int) { x = rounded_product(x, factors[h]); });
       factors[0] = factors[1] = 1;
-      adjust(s, stage, token_at<Shape>(piece_, tile, row), row);
+      adjust(s, stage, token_at(piece_, tile, row), row);
     }
 
     Weights weights;

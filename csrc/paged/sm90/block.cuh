@@ -8,6 +8,7 @@
 #include "paged/scores.cuh"
 #include "paged/sm90/deal.cuh"
 #include "paged/sm90/layouts.cuh"
+#include "paged/sm90/start.cuh"
 
 namespace fmla::paged {
 
@@ -154,20 +155,13 @@ struct Memory {
   Stages stages;
   Barrier landed[Shape::kStages];  // the boxes of a tile that its copier must trim
   PieceQueue queue;
-  PartStart start;
-  int64_t warp_sums[kGroupWarps];
   Recorder<kGroupThreads> recorder;  // the first attender has rows in every piece
+  Start start;
 };
 
-// The units of a tile go to the heads of its item in turn, and then on along the tokens.
-template <class Shape>
+// The heads of an item have equal stretches of a tile's rows.
 FMLA_DEVICE int token_at(const Piece& piece, int tile, uint32_t row) {
-  constexpr int kUnit = Shape::kUnitRows;
-  return (tile << piece.token_bits) + (row / kUnit >> piece.item.head_bits) * kUnit + row % kUnit;
-}
-
-FMLA_DEVICE int head_of_unit(const Item& item, int unit) {
-  return unit & ((1 << item.head_bits) - 1);
+  return ((tile - (row >> piece.token_bits)) << piece.token_bits) + row;
 }
 
 }  // namespace fmla::paged

@@ -54,7 +54,7 @@ class Copier {
     if (!any_lane(args_.boxes & (may_trim() | lies_in(seen, piece, tile)))) {
       return look_up_rows(piece, tile);
     }
-    const int token = token_at<Shape>(piece, tile, fresh_lane_id() * kLaneRows);
+    const int token = token_at(piece, tile, fresh_lane_id() * kLaneRows);
     ids.boxed = true;
     ids.pages[0] = is_box_seen(seen, token) ? batch_.page_of(piece.sequence, token) : -1;
     return ids;
@@ -80,7 +80,7 @@ class Copier {
     Ids ids{};
 #pragma unroll
     for (int pass = 0; pass < kLaneRows; ++pass) {
-      const int token = token_at<Shape>(piece, tile, pass * kWarpSize + fresh_lane_id());
+      const int token = token_at(piece, tile, pass * kWarpSize + fresh_lane_id());
       const bool wanted = (token >= seen.begin) & (token < seen.end);
       ids.pages[pass] = wanted ? batch_.page_of(piece.sequence, token) : -1;
     }
@@ -90,12 +90,12 @@ class Copier {
   FMLA_DEVICE bool exists(uint32_t page) const { return page < batch_.table.pages; }
 
   FMLA_DEVICE Slot slot_of(const Piece& piece, int tile, uint32_t row, int page) const {
-    return {page, batch_.place_of(token_at<Shape>(piece, tile, row)),
-            piece.item.first_head + head_of_unit(piece.item, row / Shape::kUnitRows)};
+    return {page, batch_.place_of(token_at(piece, tile, row)),
+            piece.item.first_head + static_cast<int>((row << piece.item.head_bits) / Shape::kRows)};
   }
 
   FMLA_DEVICE void copy(const Piece& piece, int tile, Ids ids) {
-    const int own_token = token_at<Shape>(piece, tile, fresh_lane_id() * kLaneRows);
+    const int own_token = token_at(piece, tile, fresh_lane_id() * kLaneRows);
     if (ids.boxed && any_lane(!exists(ids.pages[0]) & is_box_seen(piece.seen, own_token))) {
       ids = look_up_rows(piece, tile);
     }
@@ -165,7 +165,7 @@ class Copier {
       const uint32_t values = shared_address(memory_.tiles[stage_.entry()].values);
 #pragma unroll 1
       for (int row = fresh_lane_id(); row < Shape::kRows; row += kWarpSize) {
-        const int token = token_at<Shape>(piece, tile, row);
+        const int token = token_at(piece, tile, row);
         const bool seen = (token >= piece.seen.begin) & (token < piece.seen.end);
         const uint32_t present = lanes_where(seen);
         if (lane_id() == 0) memory_.present[stage_.entry()][row / kWarpSize] = present;
@@ -194,13 +194,13 @@ class Copier {
 #pragma unroll
       for (int pass = 1; pass < kLaneRows; ++pass) ids.pages[pass - 1] = ids.pages[pass];
       const uint32_t present = lanes_where(exists(page));
+      note.plain &= present == ~0u;
+      note.impossible |= any_lane(page >= batch_.table.pages);
       const Slot slot = slot_of(piece, tile, row, exists(page) ? page : 0);
       Shape::Keys::copy_runs(args_.keys, keys, first, slot, present);
       Shape::Values::copy_runs(args_.values, keys + Shape::kKeyBytes, first, slot, present);
       copy_scales<1>(row, slot, exists(page));
       if (lane_id() == 0) memory_.present[stage_.entry()][first / kWarpSize] = present;
-      note.plain &= present == ~0u;
-      note.impossible |= any_lane(page >= batch_.table.pages);
     }
   }
 

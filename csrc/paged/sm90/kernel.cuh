@@ -11,18 +11,19 @@
 
 namespace fmla::paged {
 
-FMLA_DEVICE void walk(const Arguments& args, const PartStart& start, PieceQueue& queue) {
+FMLA_DEVICE void walk(const Arguments& args, const Start& start, PieceQueue& queue) {
   PieceQueue::Cursor at;
   const auto post = [&](const Piece& piece) { queue.post(at, piece); };
   if (args.deal.pieces) {
+    wait_for_previous_kernel();
     args.deal.walk(args.work, blockIdx.x, post);
+    post({});
   } else {
-    args.work.walk(blockIdx.x, start, post);
+    const PartStart& found = start.walk(args.work, post);
+    post({});
+    if (lane_id() == 0) args.work.record_split(blockIdx.x, found);
   }
-  post({});
-  if (lane_id() > 0) return;
-  args.work.record_split(blockIdx.x, start);
-  publish_to_next_kernel();
+  if (lane_id() == 0) publish_to_next_kernel();
 }
 
 // The next piece's queries arrive while the last one's results are written, if registers allow.
@@ -72,6 +73,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     memory.stages.init(warp, Copier<Shape>::kArrivals, kAttenders);
     memory.queue.init(warp, 1, kCopiers + kAttenders);
     if (warp < Shape::kStages) memory.landed[warp].init(1);
+    if (warp == kWarps - 3) memory.start.init();
     fence_for_async_units();
     if (warp == kWarps - 2 && args.boxes) prefetch_map(args.key_map);
     if (warp == kWarps - 1 && args.boxes && args.values.has_long_lines())
@@ -79,12 +81,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   sync_warp();
   warm_arguments(args);
-  wait_for_previous_kernel();
-  if (warp < kGroupWarps) {
-    if (!args.deal.pieces) args.work.find(blockIdx.x, memory.start, memory.warp_sums);
-  } else {
-    memory.recorder.when_on(args.timeline, [&] { memory.recorder.begin(args.timeline); });
-  }
+  const bool finds = warp / kGroupWarps == 1 && !args.deal.pieces;
+  Sequence guessed;
+  if (finds) guessed = memory.start.guess(args.work);
   __syncthreads();
 
   constexpr int kLaunched = 65536 / kThreads / 8 * 8;
@@ -93,9 +92,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == kCopiers) {
       walk(args, memory.start, memory.queue);
     } else {
-      Copier<Shape>(args, memory).run(warp);
+      Copier<Shape>(args, memory).run(warp_id());
     }
   } else {
+    if (finds) memory.start.check(args.work, guessed);
+    wait_for_previous_kernel();
+    memory.recorder.when_on(args.timeline, [&] { memory.recorder.begin(args.timeline); });
     set_registers<kLaunched, Shape::kAttenderRegisters>();
     attend(args, memory, warp - kGroupWarps);
   }

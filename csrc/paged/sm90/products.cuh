@@ -171,14 +171,14 @@ class GroupProducts {
     commit_products();
     if constexpr (Shape::kEncoded) {
       widen<typename Shape::Values, Values, true>(rows + Shape::kKeyBytes, widened_values());
-      fence_for_async_units();
     }
     wait_products<0>(s);
   }
 
   FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source&, uint32_t values,
                        int row) const {
-    if constexpr (Shape::kEncoded) sync_group_of(warp_);
+    // Right behind the stores of the widened values, the fence would wait for them.
+    if constexpr (Shape::kEncoded) fence_for_async_units(), sync_group_of(warp_);
     const auto first = Operand<Major::kOuter>::at(
         Shape::kEncoded ? widened_values() : values + row * kLineBytes, 8 * kLineBytes);
     pin(o.chunks), pin(p);

@@ -7,17 +7,17 @@ namespace fmla::paged {
 
 // With few query rows, each warp of a warpgroup takes one unit of a tile: another head, or other
 // tokens. With many, each takes 16 rows and the whole tile. The second warpgroup takes further
-// rows if there are any, and otherwise every other tile, or half of each.
+// rows if there are any, or the second head of a pair, or else every other tile or half of each.
 struct Seat {
   bool few, alternates;
   int head, first_row;  // within the item
 
   FMLA_DEVICE Seat(const Work& work, const Item& item, int warp)
       : few(work.has_few_rows(item.request)),
-        alternates(item.rows <= group_rows()),
-        head(head_of_unit(item, warp)),
+        alternates(item.rows <= group_rows() && (few || !item.head_bits)),
+        head((few ? warp : warp / kGroupWarps) & ((1 << item.head_bits) - 1)),
         first_row((few ? 0 : warp % kGroupWarps * kWarpRows) +
-                  (alternates ? 0 : warp / kGroupWarps * group_rows())) {}
+                  (item.rows <= group_rows() ? 0 : warp / kGroupWarps * group_rows())) {}
 
   FMLA_DEVICE int group_rows() const { return few ? kWarpRows : kGroupWarps * kWarpRows; }
 
