@@ -15,7 +15,7 @@ struct NoMaps {
 // `Maps` is what an architecture's copy engine needs to know of the cache.
 template <class Maps = NoMaps>
 struct PageSource : Maps {
-  static constexpr bool kMayBeEven = false, kServesPrefill = false;
+  static constexpr bool kMayBeEven = false, kMayGuess = true, kServesPrefill = false;
   PagedCache cache;
   BlockTable table;
   const int32_t* lengths;
@@ -48,7 +48,7 @@ struct PageSource : Maps {
   // -1 if it is impossible.
   FMLA_DEVICE int length(int index) const {
     const uint32_t tokens = lengths[index];
-    if (!ragged.page_starts) return tokens <= capacity ? static_cast<int>(tokens) : -1;
+    if (!ragged.page_starts) return checked(tokens);
 
     const uint32_t first = ragged.page_starts[index], end = ragged.page_starts[index + 1];
     const uint32_t first_query = ragged.query_starts[index],
@@ -62,8 +62,19 @@ struct PageSource : Maps {
     return tokens <= page_size.value && total <= capacity ? static_cast<int>(total) : -1;
   }
 
-  FMLA_DEVICE Segment segment(int index) const {
-    Segment s{.destination = {request(index)}, .length = length(index)};
+  FMLA_DEVICE int checked(uint32_t tokens) const {
+    return tokens <= capacity ? static_cast<int>(tokens) : -1;
+  }
+
+  // Whether a request's length is all there is to read about it. Then it can be guessed: read
+  // while an earlier kernel may still change it.
+  FMLA_DEVICE bool can_guess() const { return !ragged.page_starts && !ragged.query_starts; }
+  FMLA_DEVICE int guess_length(int index) const { return checked(load_early(lengths[index])); }
+
+  FMLA_DEVICE Segment segment(int index) const { return segment(index, length(index)); }
+
+  FMLA_DEVICE Segment segment(int index, int tokens) const {
+    Segment s{.destination = {request(index)}, .length = tokens};
     s.visible = causal ? s.length - s.destination.request.queries + 1 : s.length;
     s.lists[0] = table.data + (ragged.page_starts ? ragged.page_starts[index] * table.column_stride
                                                   : index * table.row_stride);

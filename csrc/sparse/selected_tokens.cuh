@@ -43,7 +43,8 @@ struct SelectedTokens {
     }
   };
 
-  static constexpr bool kMayHaveBoxes = false, kMayBeEven = true, kServesPrefill = true;
+  static constexpr bool kMayHaveBoxes = false, kMayGuess = false;
+  static constexpr bool kMayBeEven = true, kServesPrefill = true;
   List lists[2];  // main, extra
   Divisor queries;
 

@@ -18,10 +18,17 @@ class Accumulator {
 
   FMLA_DEVICE void run() {
     memory_.wait_for_share();
-    for (int left = uniform(memory_.share.segments()); left > 0; --left) {
-      if constexpr (Loop::kQueriesInRing) upper_.advance();
-      if constexpr (kExpands) expand(0);
-      Output output;
+    Output output;
+    for (int left = uniform(memory_.share.segments()), first = true;; --left, first = false) {
+      if (left > 0) {
+        if constexpr (Loop::kQueriesInRing) upper_.advance();
+        if constexpr (kExpands) expand(0);
+      }
+      // Storing after that gives the scorer a tile for the time of the stores.
+      if (kExpands && !first) deliver(output, ring_.note(lower_.count - 1).destination);
+      if (left == 0) return;
+
+      output = {};
       while (true) {
         if constexpr (kExpands) {
           if (!uniform(ring_.note(lower_.count).last)) expand(1);
@@ -32,8 +39,10 @@ class Accumulator {
       }
       const uint32_t segment = memory_.share.segments() - left;
       ring_.normalised[segment % Loop::kUpperStages].wait(segment / Loop::kUpperStages % 2);
-      finish(output);
-      memory_.recorder.when_on(args_.timeline, [&] { record(); });
+      scale(output, ring_.normaliser[upper_.stage()]);
+      const Destination destination = ring_.note(lower_.count).destination;
+      release();
+      if constexpr (!kExpands) deliver(output, destination);
     }
   }
 
@@ -90,11 +99,8 @@ class Accumulator {
     upper_.advance(), lower_.advance();
   }
 
-  FMLA_DEVICE void finish(Output& output) {
-    scale(output, ring_.normaliser[upper_.stage()]);
-    const Destination destination = ring_.note(lower_.count).destination;
+  FMLA_DEVICE void deliver(Output& output, const Destination destination) {
     const int slot = uniform(destination.slot);
-    release();
 
     if (slot == Partials::kWhole && writes_bfloat16()) {
       store_whole<Bfloat16>(output, destination.request);
@@ -106,6 +112,7 @@ class Accumulator {
     } else {
       store_piece<float, float>(output, destination);
     }
+    memory_.recorder.when_on(args_.timeline, [&] { record(); });
   }
 
   FMLA_DEVICE void record() {

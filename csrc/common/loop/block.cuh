@@ -18,7 +18,8 @@ struct BlockMemory : Loop::Stages {
   ShareFinder<kGroupWarps> finder;
   typename Loop::Exchange exchange;
   Share share;
-  Barrier found;  // the share is in
+  int first_length;  // of its first request, if the share is guessed
+  Barrier found;     // the share is in
   Place place;
   Segment segments[kGroupWarps];  // the one that each loader warp is in
   Recorder<kBlockThreads - 1> recorder;

@@ -52,7 +52,6 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   constexpr int kLaunched = 65536 / kBlockThreads;
   if (group == 0) {
     set_registers<kLaunched, Loop::kLoaderRegisters>();
-    memory.found.wait(0);
     Filler(args, memory).run();
     // The fence waits behind the copies in flight, which would hold up any other warp.
     if (threadIdx.x == 0) {
@@ -64,7 +63,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     Scorer<Loop, Source>(args, memory).run();
   } else {
     set_registers<kLaunched, Loop::kValueRegisters>();
-    if (group == 2 && !known) {
+    if (group == 2 && !known && !is_share_guessed(args)) {
       wait_for_previous_kernel();
       const Share share = find_share(args, memory);
       if (threadIdx.x % kGroupThreads == 0) memory.share = share, memory.found.arrive_if(true);
@@ -73,9 +72,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         wait_for_previous_kernel();
         memory.recorder.begin(args.timeline);
       });
-      if constexpr (Source::kMayHaveBoxes && !Loop::Storage::kEncoded && Loop::kRows < 64) {
-        prefetch_first_tokens(args, memory);
-      }
+      if constexpr (Source::kMayGuess && Loop::kRows < 64) prefetch_first_tokens(args, memory);
     }
     sync_warp();
     Accumulator<Loop, Source>(args, memory, static_cast<Half>(group - 2)).run();

@@ -39,7 +39,7 @@ class Loader : Walker<Loop, Source> {
 
       this->template wait_for_stage<kLower>();
       box_bytes = load_tokens<kLower>(token, present);
-      if (Loop::kQueriesInRing && begins) {
+      if (Loop::kQueriesInRing && begins && lower_.count > 0) {
         this->wait_for_query_buffer(request);
         this->query_rows(request).template load<kLower>(memory_.buffers.lower_queries[0]);
       }
@@ -53,6 +53,10 @@ class Loader : Walker<Loop, Source> {
 
  private:
   FMLA_DEVICE void begin_segment(int request) {
+    if (lower_.count == 0) {  // the scorer fetches these queries
+      if constexpr (Loop::kQueriesInRing) this->template hand_over_copies<kUpper>(0);
+      return;
+    }
     const QueryRows<Loop> rows = this->query_rows(request);
     const int buffer = this->segment_of(request) % Loop::kQueryBuffers;
     // A query buffer's last user is two segments back, so at least as far as a lower stage's.

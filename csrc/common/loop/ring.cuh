@@ -15,6 +15,7 @@ constexpr int kValueWarps = 2 * kGroupWarps;
 
 FMLA_DEVICE void sync_score_group() { sync_threads<1, kGroupThreads>(); }
 FMLA_DEVICE void sync_load_group() { sync_threads<3, kGroupThreads>(); }
+FMLA_DEVICE bool any_loader(bool condition) { return any_thread<3, kGroupThreads>(condition); }
 
 // A loader warp looks after 16 tokens of every tile. To copy, 8 lanes take 128 bytes of a row.
 constexpr int kWarpTokens = kTileTokens / kGroupWarps;

@@ -20,37 +20,38 @@ class Scaler : Stager<Loop, Source> {
     this->start();
     if (!this->more()) return;
     int request = this->request_;
-    load_queries(request);
-    uint32_t present;
-    Token token = this->take(memory_.ring.note(0), present);
+    announce_queries();  // the scorer fetches the first
 
-    for (bool new_request = false;;) {
+    for (; this->more(); lower_.advance()) {
+      const bool new_request = this->request_ != request;
+      uint32_t present;
+      const Token token = this->take(memory_.ring.note(lower_.count), present);
       stage(token, present);
       if (new_request) load_queries(++request);
-      settle_unit();
+      uint4 rope[kRopePieces];
+      settle_unit(rope);
       memory_.ring.staged.arrive_for_warp();
 
-      const bool more = this->more();
-      new_request = this->request_ != request;
-      token = {}, present = 0;  // frees their registers
-      if (more) token = this->take(memory_.ring.note(lower_.count + 1), present);
       this->template wait_for_stage<kUpper>();
-      if constexpr (Storage::kBlockScaled) convert_rope();
+      if constexpr (Storage::kBlockScaled) convert_rope(rope);
       hand_over(1);
-      lower_.advance();
-
-      if (!more) return;
     }
   }
 
  private:
+  static constexpr int kRopePieces = 4;  // of 8 channels, in a lane
+
   FMLA_DEVICE void load_queries(int request) {
     const QueryRows<Loop> rows = this->query_rows(request);
-    if (lower_.count > 0) rows.prefetch();
+    rows.prefetch();
     this->template wait_for_stage<kUpper>();
     this->wait_for_query_buffer(request);
     rows.template load<kUpper>(memory_.upper[upper_.stage()]);
     rows.template load<kLower>(memory_.buffers.lower_queries[0]);
+    announce_queries();
+  }
+
+  FMLA_DEVICE void announce_queries() {
     memory_.ring.queries_filled.arrive_after_copies();
     hand_over(2);
     if constexpr (Storage::kBlockScaled) unit_ = unit_exponent(-127);
@@ -78,9 +79,9 @@ class Scaler : Stager<Loop, Source> {
         landed, this->template stage_bytes<Storage::kCodeBytes>(staged(0), token, present, landed));
   }
 
-  FMLA_DEVICE void settle_unit() {
+  FMLA_DEVICE void settle_unit(uint4 (&rope)[kRopePieces]) {
     const int previous_unit = unit_;
-    if constexpr (Storage::kBlockScaled) write_factors();
+    if constexpr (Storage::kBlockScaled) write_factors(rope);
     if (threadIdx.x % kGroupThreads == 0) {
       TileNote& note = memory_.ring.note(lower_.count);
       note.unit = power_of_two(unit_);
@@ -90,7 +91,7 @@ class Scaler : Stager<Loop, Source> {
 
   // Also raises the unit until the whole tile fits float16. Within a segment it never falls, so
   // what has been summed only ever shrinks.
-  FMLA_DEVICE void write_factors() {
+  FMLA_DEVICE void write_factors(uint4 (&rope)[kRopePieces]) {
     wait_copies<0>();
     sync_warp();
     const int row = fresh_lane_id() % kWarpTokens;
@@ -98,7 +99,10 @@ class Scaler : Stager<Loop, Source> {
     Storage::read_scales(staged(row), scales);
     uint32_t largest_rope = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) largest_rope = largest_pair(largest_rope, rope_piece(i));
+    for (int i = 0; i < kRopePieces; ++i) {
+      rope[i] = load_shared(staged(row) + Storage::kRopeAt + piece_of(i) * 16);
+      largest_rope = largest_pair(largest_rope, rope[i]);
+    }
     int4& exponents = memory_.exponents[lower_.stage()];
     reinterpret_cast<int*>(&exponents)[warp_] =
         max_over_warp(max(exponent_of_codes<Storage>(scales), exponent_above_pair(largest_rope)));
@@ -119,21 +123,14 @@ class Scaler : Stager<Loop, Source> {
     return i / 2 * 4 + fresh_lane_id() / kWarpTokens * 2 + i % 2;
   }
 
-  FMLA_DEVICE uint4 rope_piece(int i) const {
-    return load_shared(staged(fresh_lane_id() % kWarpTokens) + Storage::kRopeAt + piece_of(i) * 16);
-  }
-
-  FMLA_DEVICE void convert_rope() {
+  FMLA_DEVICE void convert_rope(const uint4 (&rope)[kRopePieces]) {
     const auto target = this->template slab<kUpper>().view(Storage::kCodeChunks - kHalfChunks);
-    const int row = warp_ * kWarpTokens + fresh_lane_id() % kWarpTokens;
-#pragma unroll 1
-    for (int first = 0; first < 4; first += 2) {
-      const uint4 pieces[] = {rope_piece(first), rope_piece(first + 1)};
+    const uint32_t first =
+        target.piece(warp_ * kWarpTokens + fresh_lane_id() % kWarpTokens, piece_of(0));
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        store_shared(target.piece(row, piece_of(first + i)),
-                     to_float16(pieces[i], power_of_two(-unit_)));
-      }
+    for (int i = 0; i < kRopePieces; ++i) {
+      store_shared(first ^ (i / 2 * 4 + i % 2) * 16, to_float16(rope[i], power_of_two(-unit_)));
+      sync_warp();
     }
   }
 

@@ -57,7 +57,12 @@ class Scorer {
   static constexpr float kSafeSum = 0.99f * (1 << int(kHeadroom + kSlack));
 
   FMLA_DEVICE void take_queries(int segment) {
-    if constexpr (kEncoded) prepare_encoded(segment);
+    if constexpr (kEncoded) {
+      prepare_encoded(segment);
+    } else if (segment == 0) {
+      fetch_queries(args_.request_at(memory_.share.begin.request));
+      fence_for_async_units(), sync_score_group();
+    }
     if constexpr (Loop::kQueriesInRing) {
       ring_.filled[kUpper][upper_.stage()].wait(upper_.phase());
       scores_.take_upper_queries(memory_.upper[upper_.stage()].address());
@@ -74,11 +79,8 @@ class Scorer {
     const int request = args_.request_at(memory_.share.begin.request + segment);
     const float k_scale = element_or(results_.options.k_scale, request, 1.f);
     const float q_scale = element_or(results_.options.q_scale, request, 1.f);
-    if constexpr (Loop::kDirect) {
-      fetch_queries(request);
-    } else {
-      ring_.queries_filled.wait(segment % 2);
-    }
+    if (Loop::kDirect || segment == 0) fetch_queries(request);
+    if constexpr (!Loop::kDirect) ring_.queries_filled.wait(segment % 2);
     sync_score_group();  // also: every warp is done with the scales of the last request
     const float scale = results_.q.scale * kLog2E * q_scale * k_scale;
     if (threadIdx.x % kGroupThreads == 0) ring_.value_scale = k_scale;
@@ -92,15 +94,16 @@ class Scorer {
     sync_score_group();
   }
 
-  // A stager runs several requests ahead, and must not wait for the one query buffer.
+  // A block's first, so that its loader goes straight to the tokens. Also all those of a stager,
+  // which runs several requests ahead and must not wait for the one query buffer.
   FMLA_DEVICE void fetch_queries(int request) {
     const QueryRows<Loop> rows(results_, memory_.place, args_.source.request(request));
     if constexpr (Loop::kFp8Scores) {
       rows.load_codes(memory_.buffers.queries);
     } else {
       rows.template load<kLower>(memory_.buffers.lower_queries[0]);
-      rows.template load<kUpper>(memory_.buffers.upper_queries[0]);
-      scores_.begin_request();
+      rows.template load<kUpper>(memory_.upper_queries(0, 0));
+      if constexpr (Loop::kDirect) scores_.begin_request();
     }
     commit_copies();
     wait_copies<0>();

@@ -1,5 +1,7 @@
 // How a block gets to its first tile. Until that is requested the memory is idle, and a lone warp
-// takes a microsecond for 500 instructions, so the commonest calls have short ways.
+// takes a microsecond for 500 instructions, so the commonest calls have short ways. They also use
+// the time in which the kernel before is ending: what they read then is a guess, which is checked
+// afterwards or serves only as a hint.
 #pragma once
 
 #include "common/loop/block.cuh"
@@ -48,6 +50,29 @@ FMLA_DEVICE Share known_share(const LoopArguments<Source>& args, int part) {
   return share_between(sharing, place(part), place(part + 1), share);
 }
 
+template <class Source>
+FMLA_DEVICE bool can_guess(const LoopArguments<Source>& args) {
+  if constexpr (Source::kMayGuess) return args.source.can_guess() && !args.listing.pieces;
+  return false;
+}
+
+// Whether the loader finds the share itself, from guessed lengths.
+template <class Source>
+FMLA_DEVICE bool is_share_guessed(const LoopArguments<Source>& args) {
+  return can_guess(args) && args.sharing.requests <= kWarpSize;
+}
+
+// That of the request with this lane's number.
+template <class Source>
+FMLA_DEVICE int guess_own_length(const LoopArguments<Source>& args) {
+  return lane_id() < args.sharing.requests ? args.source.guess_length(lane_id()) : 0;
+}
+
+FMLA_DEVICE Share share_of_lengths(const DividedSharing& sharing, int part, int own_length) {
+  return share_of_few(sharing, part,
+                      [&](int) { return sharing.request_cost + tiles_of(own_length); });
+}
+
 // A whole warpgroup calls it.
 template <class Loop, class Source>
 FMLA_DEVICE Share find_share(const LoopArguments<Source>& args, BlockMemory<Loop>& memory) {
@@ -60,34 +85,50 @@ FMLA_DEVICE Share find_share(const LoopArguments<Source>& args, BlockMemory<Loop
   return memory.finder.find(sharing, part, tiles);
 }
 
+struct Beginning {
+  Cut cut;
+  int length;  // of its request
+};
+
 // Where the block probably begins. It may be anywhere, or nowhere.
 template <class Loop, class Source>
-FMLA_DEVICE Cut likely_beginning(const LoopArguments<Source>& args, BlockMemory<Loop>& memory) {
-  if (args.sharing.plan && args.sharing.requests > kWarpSize) {
-    const int32_t* const row = args.sharing.plan + memory.place.part * kPlanColumns;
-    return {row[0], row[1]};
+FMLA_DEVICE Beginning likely_beginning(const LoopArguments<Source>& args,
+                                       BlockMemory<Loop>& memory) {
+  if (!can_guess(args)) wait_for_previous_kernel();
+  if (is_share_guessed(args)) {
+    const int length = guess_own_length(args);
+    const Share share = share_of_lengths(args.sharing, memory.place.part, length);
+    return {share.begin, from_lane(share.segments() ? length : 0, share.begin.request)};
   }
-  memory.found.wait(0);
-  if (!memory.share.segments()) return {-1, 0};
-  if (!args.listing.pieces) return memory.share.begin;
-  const ListedPiece piece = args.listing.pieces[memory.share.begin.request];
-  return {piece.request, piece.first_tile};
+  Cut cut;
+  if (args.sharing.plan && args.sharing.requests > kWarpSize) {
+    cut = load_early(
+        *reinterpret_cast<const Cut*>(args.sharing.plan + memory.place.part * kPlanColumns));
+  } else {
+    memory.wait_for_share();
+    if (!memory.share.segments()) return {};
+    cut = memory.share.begin;
+    if (const ListedPiece* const pieces = args.listing.pieces) {
+      cut = {pieces[cut.request].request, pieces[cut.request].first_tile};
+    }
+  }
+  if (cut.request < 0 || cut.request >= args.sharing.requests) return {};
+  return {cut, can_guess(args) ? args.source.guess_length(cut.request)
+                               : args.source.length(cut.request)};
 }
 
 // A value warpgroup has nothing to do yet, and asks for the first tokens before the loader can.
-// That pays only in the narrow loop, and where the copy engine is not needed for every token.
+// That pays only with few rows, and where the copy engine is not needed for every token.
 template <class Loop, class Source>
 FMLA_DEVICE void prefetch_first_tokens(const LoopArguments<Source>& args,
                                        BlockMemory<Loop>& memory) {
   constexpr int kEach = kTileTokens / kGroupWarps;
-  wait_for_previous_kernel();
-  const Cut cut = likely_beginning(args, memory);
-  if (cut.request < 0 || cut.request >= args.sharing.requests || lane_id() >= kEach) return;
-  const Segment segment = args.source.segment(cut.request);
+  const auto [cut, length] = likely_beginning(args, memory);
   const uint32_t index = static_cast<uint32_t>(cut.tile) * kTileTokens +
                          threadIdx.x / kWarpSize % kGroupWarps * kEach + lane_id();
-  if (index >= max(segment.length, 0)) return;
-  const int entry = load_global(args.source.entry(segment, index));
+  if (index >= max(length, 0) || lane_id() >= kEach) return;
+  const Segment segment = args.source.segment(cut.request, length);
+  const int entry = load_early(*args.source.entry(segment, index));
   const Token token = args.source.locate(segment, index, entry, memory.place.cache_head);
   if (token.present) prefetch_bytes(token.address, Loop::Storage::kBytes, args.policy);
 }

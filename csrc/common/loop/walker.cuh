@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/loop/queries.cuh"
+#include "common/loop/start.cuh"
 
 namespace fmla {
 
@@ -16,10 +17,11 @@ class Walker {
   static constexpr bool kRoomy = Loop::kLoaderRegisters > 64;
 
   FMLA_DEVICE void start() {
-    request_ = uniform(memory_.share.begin.request);
-    enter(uniform(memory_.share.begin.tile));
-    wait_for_previous_kernel();  // only a share that was known without it can be in earlier
-    look_up();
+    if constexpr (Source::kMayGuess) {
+      if (is_share_guessed(args_)) return start_from_guess();
+    }
+    memory_.found.wait(0);
+    enter_share([&](int request) { return args_.source.segment(request); });
   }
 
   FMLA_DEVICE bool more() const { return tile_ >= 0; }
@@ -42,7 +44,10 @@ class Walker {
       }
     }
     ++tile_;
-    if (last) ++request_, enter(0);
+    if (last) {
+      ++request_;
+      enter(0, [&](int request) { return args_.source.segment(request); });
+    }
     look_up();
     return token;
   }
@@ -128,7 +133,34 @@ class Walker {
   int request_;  // of the next tile
 
  private:
-  FMLA_DEVICE void enter(int tile) {
+  // The guess is checked while the first page ids are on their way. A second one is always right.
+  FMLA_DEVICE void start_from_guess() {
+    for (int length = warp_ == 0 ? guess_own_length(args_) : 0;;) {
+      if (warp_ == 0) {
+        const Share share = share_of_lengths(args_.sharing, memory_.place.part, length);
+        const int first_length = from_lane(length, share.begin.request);
+        if (lane_id() == 0) memory_.share = share, memory_.first_length = first_length;
+      }
+      sync_load_group();
+      enter_share([&](int request) { return args_.source.segment(request, memory_.first_length); });
+      const int guessed = length;
+      if (warp_ == 0) length = guess_own_length(args_);
+      if (!any_lane(any_loader(length != guessed))) break;
+    }
+    memory_.found.arrive_if(threadIdx.x == 0);
+  }
+
+  template <class Describe>
+  FMLA_DEVICE void enter_share(Describe describe) {
+    request_ = uniform(memory_.share.begin.request);
+    enter(uniform(memory_.share.begin.tile), describe);
+    wait_for_previous_kernel();  // a known or a guessed share is in before that
+    look_up();
+  }
+
+  // `describe(request)` gives the Segment of a whole request.
+  template <class Describe>
+  FMLA_DEVICE void enter(int tile, Describe describe) {
     const Cut begin = memory_.share.begin, end = memory_.share.end;
     tile_ = any_lane(request_ >= end.request + (end.tile > 0)) ? -1 : tile;
     if (!more()) return;
@@ -140,7 +172,7 @@ class Walker {
       segment.end_tile = piece.end_tile;
       tile_ = uniform(piece.first_tile);
     } else {
-      segment = args_.source.segment(request_);
+      segment = describe(request_);
       const bool begins = request_ != begin.request || begin.tile == 0,
                  ends = request_ != end.request;
       segment.destination.slot =

@@ -1,0 +1,60 @@
+"""From sm90 on a call may start, and guess its lengths, while the kernel before still writes them."""
+
+import pytest
+import torch
+
+from flash_mla_rocm import backends, repeats
+
+from .any_call import each_maker
+from .cases import each, random_lengths
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+
+STALE = {
+    "zeros": torch.zeros_like,
+    "halved": lambda x: x // 2,
+    "reversed": lambda x: x.flip(0),
+    "huge": lambda x: torch.full_like(x, 2**31 - 1),
+}
+
+
+@triton.jit
+def write_late(targets, sources, counts):
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+    for _ in range(50):
+        tl.inline_asm_elementwise("nanosleep.u32 1000000;", "=r", [], tl.int32, False, 1)
+    for i in tl.static_range(len(targets)):
+        for first in range(0, tl.load(counts + i), 128):
+            at = first + tl.arange(0, 128)
+            live = at < tl.load(counts + i)
+            tl.store(targets[i] + at, tl.load(sources[i] + at, live), live)
+
+
+@each("stale", STALE)
+@each("h_q", [16, 64])
+@each("requests", [5, 40])
+@each_maker("dense", "fp8", "packed", "aiter", "sparse", "hygon", "varlen")
+def test_lists_that_are_written_after_the_call_has_started(
+    gpu_backend, monkeypatch, make, requests, h_q, stale
+):
+    if torch.version.hip or torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("launches do not overlap")
+    call = make(gpu_backend.device, [1500, *random_lengths(requests - 1, 400)], h_q=h_q)
+    call.check()  # loads the kernels, which would synchronise
+    lists = tuple(x for x in call.lists().values() if x.is_contiguous())
+    truths = tuple(x.clone() for x in lists)
+    counts = torch.tensor([x.numel() for x in lists], device=gpu_backend.device)
+    launch, delayed = backends._launch, []
+
+    def launch_too_early(name, params):
+        for x in lists:
+            x.copy_(STALE[stale](x))
+        write_late[(1,)](lists, truths, counts)
+        delayed.append(params)
+        launch(name, params)
+
+    monkeypatch.setattr(backends, "_launch", launch_too_early)
+    repeats._prepared.clear()
+    call.check()
+    assert delayed
