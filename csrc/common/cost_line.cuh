@@ -7,7 +7,7 @@
 namespace fmla {
 
 // An empty request has one tile, with no token in it, so that some block writes its result.
-FMLA_DEVICE int tiles_of(int length) { return length > 0 ? (length - 1) / kTileTokens + 1 : 1; }
+constexpr int tiles_of(int length) { return length > 0 ? (length - 1) / kTileTokens + 1 : 1; }
 
 FMLA_DEVICE int64_t share_of(int64_t total, const Divisor& parts) {
   if (total <= INT32_MAX) return total ? parts.quotient(total - 1) + 1 : 1;

@@ -75,7 +75,7 @@ struct SplitRecord {
 // A part holds pieces of at most two split requests, so each block has two slots.
 //
 // Writing and merging pieces can cost a small batch more than its cache does. For a bfloat16
-// output they are therefore float16 numbers times a power of two, which is 8 times finer than the
+// output they are therefore float16 numbers times a unit, which is 8 times finer than the
 // output. For a float16 output they are float32.
 struct Partials {
   static constexpr int kWhole = -1;  // in place of a slot: the result is final

@@ -81,8 +81,9 @@ struct LoopArguments {
 
  private:
   void note_common_length(int64_t length) {
-    const int64_t cost = sharing.request_cost + (length > 0 ? (length - 1) / kTileTokens + 1 : 1);
-    if (length >= 0 && cost * sharing.requests < INT32_MAX) common_cost = Divisor(cost);
+    if (length < 0 || length > INT32_MAX) return;
+    const int64_t cost = sharing.request_cost + tiles_of(length);
+    if (cost * sharing.requests < INT32_MAX) common_cost = Divisor(cost);
   }
 };
 

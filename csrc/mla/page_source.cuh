@@ -69,7 +69,7 @@ struct PageSource : Maps {
   // Whether a request's length is all there is to read about it. Then it can be guessed: read
   // while an earlier kernel may still change it.
   FMLA_DEVICE bool can_guess() const { return !ragged.page_starts && !ragged.query_starts; }
-  FMLA_DEVICE int guess_length(int index) const { return checked(load_early(lengths[index])); }
+  FMLA_DEVICE uint32_t guess_tokens(int index) const { return load_early(lengths[index]); }
 
   FMLA_DEVICE Segment segment(int index) const { return segment(index, length(index)); }
 

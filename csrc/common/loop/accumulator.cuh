@@ -37,9 +37,7 @@ class Accumulator {
         if (uniform(ring_.note(lower_.count).last)) break;
         release();
       }
-      const uint32_t segment = memory_.share.segments() - left;
-      ring_.normalised[segment % Loop::kUpperStages].wait(segment / Loop::kUpperStages % 2);
-      scale(output, ring_.normaliser[upper_.stage()]);
+      normalise(output, memory_.share.segments() - left);
       const Destination destination = ring_.note(lower_.count).destination;
       release();
       if constexpr (!kExpands) deliver(output, destination);
@@ -99,15 +97,23 @@ class Accumulator {
     upper_.advance(), lower_.advance();
   }
 
+  FMLA_DEVICE void normalise(Output& output, uint32_t segment) {
+    const auto wait = [&] {
+      ring_.normalised[segment % Loop::kUpperStages].wait(segment / Loop::kUpperStages % 2);
+    };
+    const int slot = uniform(ring_.note(lower_.count).destination.slot);
+    if (slot != Partials::kWhole && writes_bfloat16()) return fit_float16(output, slot, wait);
+    wait();
+    scale(output, ring_.normaliser[upper_.stage()]);
+  }
+
   FMLA_DEVICE void deliver(Output& output, const Destination destination) {
     const int slot = uniform(destination.slot);
-
     if (slot == Partials::kWhole && writes_bfloat16()) {
       store_whole<Bfloat16>(output, destination.request);
     } else if (slot == Partials::kWhole) {
       store_whole<Float16>(output, destination.request);
     } else if (writes_bfloat16()) {
-      fit_float16(output, slot);
       store_piece<Float16, uint16_t>(output, destination);
     } else {
       store_piece<float, float>(output, destination);
@@ -153,7 +159,9 @@ class Accumulator {
     }
   }
 
-  FMLA_DEVICE void fit_float16(Output& output, int slot) const {
+  // The normalisers go into the units, so the sums are measured while the scorer finds those.
+  template <class Wait>
+  FMLA_DEVICE void fit_float16(Output& output, int slot, Wait wait_for_normalisers) const {
     float* const units = results_.partials.units + slot * Loop::kRows * Partials::kRowUnits +
                          half_ * kGroupWarps + Output::unit_index();
     int exponents[kThreadRows];
@@ -162,10 +170,12 @@ class Accumulator {
       // A power of two short of float16's limit, so that rounding cannot reach it.
       exponents[r] = unit_exponent(exponent_above(output.largest_in_warp(r)) + 1);
     }
+    wait_for_normalisers();
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       output.scale(r, power_of_two(-exponents[r]));
-      units[Layout::row(r) * Partials::kRowUnits] = power_of_two(exponents[r]);
+      units[Layout::row(r) * Partials::kRowUnits] =
+          power_of_two(exponents[r]) * ring_.normaliser[upper_.stage()][Layout::row(r)];
     }
   }
 

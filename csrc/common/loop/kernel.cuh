@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       std::conditional_t<Loop::Storage::kEncoded, Scaler<Loop, Source>, Loader<Loop, Source>>>;
 
   const int warp = warp_id(), group = warp / kGroupWarps;
+  const uint32_t own_tokens = warp == 0 || group == 3 ? guess_own_tokens(args) : 0;
   if (const int stage = warp - kGroupWarps;
       stage >= 0 && stage < Loop::kUpperStages && elect_lane()) {
     memory.ring.init(stage, Filler::kArrivals);
@@ -52,7 +53,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   constexpr int kLaunched = 65536 / kBlockThreads;
   if (group == 0) {
     set_registers<kLaunched, Loop::kLoaderRegisters>();
-    Filler(args, memory).run();
+    Filler(args, memory).run(own_tokens);
     // The fence waits behind the copies in flight, which would hold up any other warp.
     if (threadIdx.x == 0) {
       if (args.results.partials.records) record_split(args, memory.share);
@@ -72,7 +73,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         wait_for_previous_kernel();
         memory.recorder.begin(args.timeline);
       });
-      if constexpr (Source::kMayGuess && Loop::kRows < 64) prefetch_first_tokens(args, memory);
+      if constexpr (Source::kMayGuess && Loop::kRows < 64)
+        prefetch_first_tokens(args, memory, own_tokens);
     }
     sync_warp();
     Accumulator<Loop, Source>(args, memory, static_cast<Half>(group - 2)).run();

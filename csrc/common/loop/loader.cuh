@@ -16,10 +16,10 @@ class Loader : Walker<Loop, Source> {
   using Base::Base;
   static constexpr int kArrivals = kCopyArrivals;
 
-  FMLA_DEVICE void run() {
+  FMLA_DEVICE void run(uint32_t own_tokens) {
     // Given the registers, the next tile is found while the lower stage is still in use.
     constexpr bool kEarly = Base::kRoomy;
-    this->start();
+    this->start(own_tokens);
     int request = this->request_;
     Token token, next;
     uint32_t present, next_present;

@@ -1,5 +1,6 @@
 // The wide loop's loader for 8-bit and packed caches. It stages a tile's codes for the value warps
 // to expand. Of a packed tile it also works out the factors, and converts the bfloat16 channels.
+// It is then never idle, and each of its reads of shared memory costs a twentieth of a tile's time.
 #pragma once
 
 #include "common/loop/stager.cuh"
@@ -16,8 +17,8 @@ class Scaler : Stager<Loop, Source> {
   using Base::Base;
   static constexpr int kArrivals = 2 * kGroupArrivals;  // its own, and a value warpgroup's
 
-  FMLA_DEVICE void run() {
-    this->start();
+  FMLA_DEVICE void run(uint32_t own_tokens) {
+    this->start(own_tokens);
     if (!this->more()) return;
     int request = this->request_;
     announce_queries();  // the scorer fetches the first
@@ -130,7 +131,7 @@ class Scaler : Stager<Loop, Source> {
 #pragma unroll
     for (int i = 0; i < kRopePieces; ++i) {
       store_shared(first ^ (i / 2 * 4 + i % 2) * 16, to_float16(rope[i], power_of_two(-unit_)));
-      sync_warp();
+      sync_warp();  // or all would be unpacked at once, and spill
     }
   }
 

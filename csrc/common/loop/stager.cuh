@@ -54,8 +54,8 @@ class Stager : protected Walker<Loop, Source> {
   using Base::Base;
   static constexpr int kArrivals = kCopyArrivals;
 
-  FMLA_DEVICE void run() {
-    for (this->start(); this->more(); lower_.advance()) {
+  FMLA_DEVICE void run(uint32_t own_tokens) {
+    for (this->start(own_tokens); this->more(); lower_.advance()) {
       const int request = this->request_;
       uint32_t present;
       const Token token = this->take(memory_.ring.note(lower_.count), present);

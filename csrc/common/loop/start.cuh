@@ -62,15 +62,29 @@ FMLA_DEVICE bool is_share_guessed(const LoopArguments<Source>& args) {
   return can_guess(args) && args.sharing.requests <= kWarpSize;
 }
 
-// That of the request with this lane's number.
+// The unchecked length of the request with this lane's number, if the share is guessed. A kernel
+// asks for it first of all, and does not wait for it before its first barrier.
 template <class Source>
-FMLA_DEVICE int guess_own_length(const LoopArguments<Source>& args) {
-  return lane_id() < args.sharing.requests ? args.source.guess_length(lane_id()) : 0;
+FMLA_DEVICE uint32_t guess_own_tokens(const LoopArguments<Source>& args) {
+  if constexpr (Source::kMayGuess) {
+    if (is_share_guessed(args) && lane_id() < args.sharing.requests) {
+      return args.source.guess_tokens(lane_id());
+    }
+  }
+  return 0;
 }
 
-FMLA_DEVICE Share share_of_lengths(const DividedSharing& sharing, int part, int own_length) {
-  return share_of_few(sharing, part,
-                      [&](int) { return sharing.request_cost + tiles_of(own_length); });
+struct Guess {
+  Share share;
+  int first_length;  // of its first request
+};
+
+template <class Source>
+FMLA_DEVICE Guess guess_share(const LoopArguments<Source>& args, int part, uint32_t own_tokens) {
+  const int length = args.source.checked(own_tokens);
+  const Share share = share_of_few(
+      args.sharing, part, [&](int) { return args.sharing.request_cost + tiles_of(length); });
+  return {share, from_lane(length, share.begin.request)};
 }
 
 // A whole warpgroup calls it.
@@ -92,13 +106,12 @@ struct Beginning {
 
 // Where the block probably begins. It may be anywhere, or nowhere.
 template <class Loop, class Source>
-FMLA_DEVICE Beginning likely_beginning(const LoopArguments<Source>& args,
-                                       BlockMemory<Loop>& memory) {
+FMLA_DEVICE Beginning likely_beginning(const LoopArguments<Source>& args, BlockMemory<Loop>& memory,
+                                       uint32_t own_tokens) {
   if (!can_guess(args)) wait_for_previous_kernel();
   if (is_share_guessed(args)) {
-    const int length = guess_own_length(args);
-    const Share share = share_of_lengths(args.sharing, memory.place.part, length);
-    return {share.begin, from_lane(share.segments() ? length : 0, share.begin.request)};
+    const auto [share, length] = guess_share(args, memory.place.part, own_tokens);
+    return {share.begin, share.segments() ? length : 0};
   }
   Cut cut;
   if (args.sharing.plan && args.sharing.requests > kWarpSize) {
@@ -113,17 +126,17 @@ FMLA_DEVICE Beginning likely_beginning(const LoopArguments<Source>& args,
     }
   }
   if (cut.request < 0 || cut.request >= args.sharing.requests) return {};
-  return {cut, can_guess(args) ? args.source.guess_length(cut.request)
+  return {cut, can_guess(args) ? args.source.checked(args.source.guess_tokens(cut.request))
                                : args.source.length(cut.request)};
 }
 
 // A value warpgroup has nothing to do yet, and asks for the first tokens before the loader can.
 // That pays only with few rows, and where the copy engine is not needed for every token.
 template <class Loop, class Source>
-FMLA_DEVICE void prefetch_first_tokens(const LoopArguments<Source>& args,
-                                       BlockMemory<Loop>& memory) {
+FMLA_DEVICE void prefetch_first_tokens(const LoopArguments<Source>& args, BlockMemory<Loop>& memory,
+                                       uint32_t own_tokens) {
   constexpr int kEach = kTileTokens / kGroupWarps;
-  const auto [cut, length] = likely_beginning(args, memory);
+  const auto [cut, length] = likely_beginning(args, memory, own_tokens);
   const uint32_t index = static_cast<uint32_t>(cut.tile) * kTileTokens +
                          threadIdx.x / kWarpSize % kGroupWarps * kEach + lane_id();
   if (index >= max(length, 0) || lane_id() >= kEach) return;

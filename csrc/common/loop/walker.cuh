@@ -16,9 +16,10 @@ class Walker {
  protected:
   static constexpr bool kRoomy = Loop::kLoaderRegisters > 64;
 
-  FMLA_DEVICE void start() {
+  // The first warp brings its lanes' `guess_own_tokens`.
+  FMLA_DEVICE void start(uint32_t own_tokens) {
     if constexpr (Source::kMayGuess) {
-      if (is_share_guessed(args_)) return start_from_guess();
+      if (is_share_guessed(args_)) return start_from_guess(own_tokens);
     }
     memory_.found.wait(0);
     enter_share([&](int request) { return args_.source.segment(request); });
@@ -134,18 +135,17 @@ class Walker {
 
  private:
   // The guess is checked while the first page ids are on their way. A second one is always right.
-  FMLA_DEVICE void start_from_guess() {
-    for (int length = warp_ == 0 ? guess_own_length(args_) : 0;;) {
+  FMLA_DEVICE void start_from_guess(uint32_t own_tokens) {
+    while (true) {
       if (warp_ == 0) {
-        const Share share = share_of_lengths(args_.sharing, memory_.place.part, length);
-        const int first_length = from_lane(length, share.begin.request);
+        const auto [share, first_length] = guess_share(args_, memory_.place.part, own_tokens);
         if (lane_id() == 0) memory_.share = share, memory_.first_length = first_length;
       }
       sync_load_group();
       enter_share([&](int request) { return args_.source.segment(request, memory_.first_length); });
-      const int guessed = length;
-      if (warp_ == 0) length = guess_own_length(args_);
-      if (!any_lane(any_loader(length != guessed))) break;
+      const uint32_t guessed = own_tokens;
+      if (warp_ == 0) own_tokens = guess_own_tokens(args_);
+      if (!any_lane(any_loader(own_tokens != guessed))) break;
     }
     memory_.found.arrive_if(threadIdx.x == 0);
   }

@@ -112,7 +112,8 @@ FMLA_DEVICE void warm_arguments(const Arguments& arguments) {
   asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x5eed5eed; @p nanosleep.u32 0; }" ::"r"(value));
 }
 
-// A kernel may start before the one ahead of it ends. It touches no global memory before this.
+// A kernel may start before the one ahead of it ends. Before this it writes no global memory, and
+// reads it only with `load_early`, which leaves nothing stale in the SM's cache.
 FMLA_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 FMLA_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 

@@ -1,5 +1,6 @@
 // A copier warp brings in every third tile of its block's part, and writes the tile's note. It
-// looks up the pages of its next tile before it copies this one.
+// looks up the pages of its next tile before it copies this one. No piece is posted until the
+// kernel before has ended.
 #pragma once
 
 #include "paged/sm90/block.cuh"
