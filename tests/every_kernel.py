@@ -65,6 +65,10 @@ def _paged_recipes():
             yield partial(any_call.batch_call, format=format, sink=True, cap=30.0, **shape)
             yield partial(any_call.hygon_call, format=format, window_left=200, **shape)
             yield partial(any_call.asm_call, format=format, scales="token", **shape)
+    if not torch.version.hip:  # more items than SMs, so that heads come in pairs
+        shape = {"h_q": 92, "h_kv": 46, "s_q": 20, "widths": (64, 64)}
+        for format in (None, "e4m3fn"):
+            yield partial(any_call.batch_call, format=format, **shape)
 
 
 def recipes():

@@ -1,4 +1,4 @@
-"""From sm90 on a call may start, and guess its lengths, while the kernel before still writes them."""
+"""From sm90 on, a call may start and guess its lengths while the kernel before writes them."""
 
 import pytest
 import torch
