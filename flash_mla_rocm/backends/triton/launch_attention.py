@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...checks import INT32_MAX
 from ...device import Hardware
-from ...formats import PLAIN_BYTE, PLAIN_HALF
+from ...formats import PLAIN_BYTE, PLAIN_HALF, Packed
 from ...params import (
     TILE_TOKENS,
     MlaDecodeParams,
@@ -17,6 +17,7 @@ from ...params import (
     SparseDecodeParams,
     SparsePrefillParams,
 )
+from . import tokens
 from .arguments import Launch, optional, stored, strides
 from .combine import Scratch, combine_kernel
 from .mla import mla_decode_kernel
@@ -59,7 +60,7 @@ def dense(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
         *optional(params.q_scale, params.lse),
         *optional(params.k_scale, params.lse),
         ragged is not None,
-        page_size % work.tiles.tokens == 0,
+        _page_locator(page_size, work.tiles),
     )
     scale = factor_scale(params.scale, params.logit_cap)
     shape = shape_of(
@@ -71,6 +72,12 @@ def dense(params: MlaDecodeParams, gpu: Hardware) -> list[Launch]:
         params.logit_cap > 0,
     )
     return attention(mla_decode_kernel, work, rows, scale, shape, arguments)
+
+
+def _page_locator(page_size: int, tiles: Tiles) -> Any:
+    if page_size % tiles.tokens == 0:
+        return tokens.locate_in_one_page
+    return tokens.locate_in_own_pages if page_size == 1 else tokens.locate_in_pages
 
 
 def sparse(params: SparseDecodeParams | SparsePrefillParams, gpu: Hardware) -> list[Launch]:
@@ -97,11 +104,17 @@ def sparse(params: SparseDecodeParams | SparsePrefillParams, gpu: Hardware) -> l
 
 def _selection(selection: Selection, gpu: Hardware) -> tuple[Any, ...]:
     cache, indices, lengths = selection
+    data, form = cache
+    scales_apart = isinstance(form, Packed) and form.split
+    if data.shape[1] == 1 and not scales_apart:
+        cache = cache._replace(data=data.transpose(0, 1))
+    in_sequence = data.shape[1] == 1 or data.stride(0) == data.shape[1] * data.stride(1)
     return (
         stored(cache, gpu.arch),
         *(indices, *indices.stride()),
-        *(min(cache.slots, INT32_MAX), max(cache.data.shape[1], 1)),
+        *(min(cache.slots, INT32_MAX), max(data.shape[1], 1)),
         *(*optional(lengths, indices), indices.shape[2]),
+        tokens.locate_in_sequence if in_sequence and not scales_apart else tokens.locate_slots,
     )
 
 

@@ -12,7 +12,7 @@ from .pieces import after, turn_at
 from .rows import Heads, Shape, Statistics, Strided, cache_head_of, queries_of, rows_of
 from .schedule import Line, find_share, place_in_grid, planned_request, tiles_of
 from .storage import Stored, load_optional
-from .tokens import Ids, locate_in_one_page, locate_in_pages
+from .tokens import Ids
 
 
 class _Batch(NamedTuple):
@@ -89,12 +89,11 @@ def mla_decode_kernel(
     k_scale: tl.tensor,
     k_scale_stride: tl.int32,
     RAGGED: tl.constexpr,
-    STEP_IN_ONE_PAGE: tl.constexpr,
+    LOCATE: tl.constexpr,
 ) -> None:
     """Without `split`, a request belongs wholly to the stretch that holds its first tile."""
     wait_for_previous_kernel(shape)
     LENGTH: tl.constexpr = _ragged_length if RAGGED else _whole_length
-    LOCATE: tl.constexpr = locate_in_one_page if STEP_IN_ONE_PAGE else locate_in_pages
     heads = Heads(queries, group, blocks, 1, query_starts, ragged_queries if RAGGED else 0)
     statistics = Statistics(
         lse, lse_entry_stride, lse_token_stride, lse_head_stride, lse, -1, lse, False, False

@@ -11,7 +11,7 @@ from . import softmax
 from .pages import Layout, Scales, read_pages, scales_at
 from .rows import Shape
 from .storage import Tokens
-from .tokens import Ids, locate_in_pages
+from .tokens import Ids, locate_runs, spread
 from .variants import unpack_extras
 
 _LEAST_UNIT = tl.constexpr(math.ldexp(1, -100))
@@ -52,7 +52,6 @@ class Logits(NamedTuple):
 @triton.jit
 def _adjust(
     scores: tl.tensor,
-    visible: tl.tensor,
     key: tl.tensor,
     logits: Logits,
     extras: "Any",
@@ -69,8 +68,8 @@ def _adjust(
         changed = tl.cast(SCORE(scores, at, *unpack_extras(extras)), tl.float32)
         scores = tl.broadcast(changed, scores)[0]
     if MASK is not None:
-        visible &= MASK(at, *unpack_extras(extras)) != 0
-    return tl.where(visible, scores, float("-inf"))
+        scores = tl.where(MASK(at, *unpack_extras(extras)) != 0, scores, float("-inf"))
+    return scores
 
 
 @triton.jit
@@ -108,17 +107,25 @@ def attend_pages(
     """The state after the tokens of `span`. Its sum is NaN if any showed a caller's error."""
     weighted, peak, mass = softmax.begin(shape.rows, shape.band)
     unit = tl.zeros([shape.rows], tl.float32)
-    faults = tl.zeros([shape.tokens], tl.int32)
+    RUN: tl.constexpr = keys.together
+    RUNS: tl.constexpr = shape.tokens // RUN
+    faults = tl.zeros([RUNS], tl.int32)
+    width = tl.maximum(span.stop - span.begin, 0)
+    # All rows see all of a step that begins between these.
+    earliest = tl.maximum(tl.max(span.first_visible), span.begin)
+    latest = tl.minimum(tl.min(span.last_visible), span.stop - 1) - (shape.tokens - 1)
 
     for step in range(tl.cdiv(span.stop - span.start, shape.tokens)):
         first = span.start + shape.tokens * step
         numbers = first + tl.arange(0, shape.tokens)
-        wanted = (numbers >= span.begin) & (numbers < span.stop)
-        page, place, readable, faulty = locate_in_pages(
-            ids, first, span.stop, shape.tokens, keys.together
-        )
-        faults |= (faulty & wanted).to(tl.int32)
-        tokens = Tokens(span.cache_head, page, place, readable & wanted)
+        located, intact = locate_runs(ids, first, span.stop, RUNS, RUN)
+        page, place, readable, faulty = located
+        lasts = first + tl.arange(0, RUNS) * RUN + (RUN - 1)
+        faults |= (faulty & (lasts >= span.begin) & (width > 0)).to(tl.int32)
+        reach = spread(tl.where(readable, width, 0), RUN)
+        present = (numbers - span.begin).to(tl.uint32) < reach.to(tl.uint32)
+        tokens = Tokens(span.cache_head, spread(page, RUN), spread(place, RUN) * RUN, present)
+        readable = reach > 0
 
         front = read_pages(keys, tokens, readable, features.front_padded, 0, shape.dtype)
         scores = tl.dot(q_front, tl.trans(front), tl.zeros([shape.rows, shape.tokens], tl.float32))
@@ -128,20 +135,20 @@ def attend_pages(
             )
             scores = tl.dot(q_rest, tl.trans(rest), scores)
         if features.key_scales:
-            scores *= tl.load(scales_at(key_scales, tokens), tokens.present, 0.0)[None, :]
+            scores *= tl.load(scales_at(key_scales, tokens, RUN), tokens.present, 0.0)[None, :]
         scores *= scale.factor
         if shape.capped:
             scores = softmax.tanh(scores)
-        present = tl.where(tokens.present, numbers, -1)[None, :]
-        visible = (present >= span.first_visible[:, None]) & (present <= span.last_visible[:, None])
-        scores = _adjust(
-            scores, visible, numbers[None, :], logits, extras, features.alibi, SCORE, MASK
-        )
+        scores = _adjust(scores, numbers[None, :], logits, extras, features.alibi, SCORE, MASK)
+        if RUN == 1 or ~(intact & (first >= earliest) & (first <= latest)):
+            shown = tl.where(present, numbers, -1)[None, :]
+            scores = tl.where(shown >= span.first_visible[:, None], scores, float("-inf"))
+            scores = tl.where(shown <= span.last_visible[:, None], scores, float("-inf"))
 
         weights, decay, peak = softmax.weigh(scores, peak, scale.gain)
         mass = mass * decay + tl.sum(weights, 1)
         if features.value_scales:
-            weights *= tl.load(scales_at(value_scales, tokens), tokens.present, 0.0)[None, :]
+            weights *= tl.load(scales_at(value_scales, tokens, RUN), tokens.present, 0.0)[None, :]
             weights, decay, unit = _rescale(weights, decay, unit)
         vectors = read_pages(values, tokens, readable, shape.band, 0, shape.dtype)
         weighted = tl.dot(weights.to(shape.dtype), vectors, weighted * decay[:, None])

@@ -47,29 +47,31 @@ class Scales(NamedTuple):
 def _times(index: tl.tensor, stride: "Any", ALIGNMENT: tl.constexpr) -> tl.tensor:
     """Triton itself notices only multiples of 16, and would read 72 channels one by one."""
     if isinstance(stride, tl.tensor):
-        return index.to(tl.int64) * (stride // ALIGNMENT) * ALIGNMENT
+        return index.to(tl.int64) * (stride // ALIGNMENT * ALIGNMENT)
     else:
         return index.to(tl.int64) * stride
 
 
 @triton.jit
 def pointers_to(layout: Layout, tokens: Tokens, channels: tl.tensor) -> tl.tensor:
-    """`[tokens, channels]`."""
+    """`[tokens, channels]`. A token's `place` is that of the first of its run."""
+    PACK: tl.constexpr = layout.token_pack
     starts = _times(tokens.head, layout.head_stride, layout.alignment)
     starts += _times(tokens.page, layout.page_stride, layout.alignment)
-    pack = tokens.place
-    if layout.token_pack > 1:
-        # In Triton 3.4, `min` would give a tensor.
-        SHORT: tl.constexpr = layout.token_pack < layout.together
-        RUN: tl.constexpr = layout.token_pack if SHORT else layout.together
-        pack = tl.max_constancy(tokens.place // layout.token_pack, RUN)
-        in_pack = tl.max_contiguous(tl.multiple_of(tokens.place % layout.token_pack, RUN), RUN)
-        starts += _times(in_pack, layout.token_stride, layout.alignment)
-    starts += _times(pack, layout.token_pack_stride, layout.alignment)
+    starts += _times(tokens.place // PACK, layout.token_pack_stride, layout.alignment)
+    if layout.together < PACK:
+        starts += _times(tokens.place % PACK, layout.token_stride, layout.alignment)
     within = _times(channels // layout.channel_pack, layout.channel_pack_stride, layout.alignment)
     if layout.channel_pack > 1:
         within += _times(channels % layout.channel_pack, layout.channel_stride, layout.alignment)
-    return (layout.data + starts)[:, None] + within[None, :]
+    within = within[None, :]
+    steps = tl.arange(0, tokens.place.shape[0])[:, None]
+    if layout.together > PACK:
+        packs = (steps // PACK if PACK > 1 else steps) % (layout.together // PACK)
+        within += _times(packs, layout.token_pack_stride, layout.alignment)
+    if layout.together > 1 and PACK > 1:
+        within += _times(steps % PACK, layout.token_stride, layout.alignment)
+    return (layout.data + starts)[:, None] + within
 
 
 @triton.jit
@@ -97,8 +99,9 @@ def read_pages(
 
 
 @triton.jit
-def scales_at(scales: Scales, tokens: Tokens) -> tl.tensor:
+def scales_at(scales: Scales, tokens: Tokens, RUN: tl.constexpr = 1) -> tl.tensor:
     """A pointer for each token."""
+    place = tokens.place + tl.arange(0, tokens.place.shape[0]) % RUN
     offsets = tokens.page.to(tl.int64) * scales.page_stride
-    offsets += tokens.place.to(tl.int64) * scales.token_stride
+    offsets += place.to(tl.int64) * scales.token_stride
     return scales.data + tokens.head.to(tl.int64) * scales.head_stride + offsets

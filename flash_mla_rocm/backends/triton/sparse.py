@@ -12,7 +12,7 @@ from .pieces import after, turn_at
 from .rows import Heads, Shape, Statistics, Strided, cache_head_of, rows_of
 from .schedule import ANY_LENGTH, Line, find_share, place_in_grid, tiles_of
 from .storage import Stored, load_optional
-from .tokens import Ids, locate_slots
+from .tokens import Ids
 
 
 class _Counts(NamedTuple):
@@ -86,6 +86,7 @@ def sparse_kernel(
     lengths: tl.tensor,
     lengths_stride: tl.int32,
     topk: tl.int32,
+    LOCATE: tl.constexpr,
     extra_cache: Stored,
     extra_indices: tl.tensor,
     extra_entry_stride: tl.int64,
@@ -96,6 +97,7 @@ def sparse_kernel(
     extra_lengths: tl.tensor,
     extra_lengths_stride: tl.int32,
     extra_topk: tl.int32,
+    LOCATE_EXTRA: tl.constexpr,
     EXTRA: tl.constexpr,
 ) -> None:
     """An entry has a list of indices for each of its `fold` tokens, or for each cache head.
@@ -153,7 +155,7 @@ def sparse_kernel(
                 cache,
                 scale,
                 shape,
-                locate_slots,
+                LOCATE,
             )
             if EXTRA:
                 listed = extra_indices + entry * extra_entry_stride + which * extra_list_stride
@@ -168,7 +170,7 @@ def sparse_kernel(
                     extra_cache,
                     scale,
                     shape,
-                    locate_slots,
+                    LOCATE_EXTRA,
                     True,
                 )
             deliver(

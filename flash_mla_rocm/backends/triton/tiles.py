@@ -56,13 +56,16 @@ _NVIDIA_CODED = tuple(
 )
 _HOPPER_CODED = (Tiles(64, 64, 8, 2, 1, 512), *_NVIDIA_CODED)
 # Faster there than the general choice, for keys of up to _USUAL_WIDTH channels. By rows, the kind
-# of key, and whether a step lies in one page. With an id for each plain token, longer steps gain
-# more than overlapping them with their loads does.
+# of key, and how many ids a step has. With several ids to a step of plain tokens, longer steps or
+# more programs gain more than overlapping a step with its loads does.
 _HOPPER_TUNED = {
-    (64, "plain", False): Tiles(64, 64, 8, 2, 1, 512),
-    (16, "plain", False): Tiles(16, 64, 4, 2, 2),
-    (64, "8-bit", True): Tiles(64, 64, 8, 3, 1, 512),
-    (16, "packed", False): Tiles(16, 32, 4, 3, 2, fenced=True),
+    (64, "plain", "several"): Tiles(64, 64, 8, 3, 1, 512),
+    (64, "plain", "all"): Tiles(64, 64, 8, 3, 1, 512),
+    (16, "plain", "several"): Tiles(16, 64, 4, 3, 2),
+    (16, "plain", "all"): Tiles(16, 32, 2, 3, 4),
+    (64, "8-bit", "one"): Tiles(64, 64, 8, 3, 1, 512),
+    (64, "packed", "all"): Tiles(64, 64, 8, 2, 1, 512),
+    (16, "packed", "all"): Tiles(16, 32, 4, 5, 2, fenced=True),
 }
 _USUAL_WIDTH = 576
 # The interpreter pays for each operation and each program, whatever their size.
@@ -146,16 +149,22 @@ def why_no_tiles(keys: Keys, arch: str) -> str | None:
     return f"keys of {d} channels with values of {d_v} do not fit the shared memory of {arch}"
 
 
+def _ids_of(tiles: Tiles, keys: Keys) -> str:
+    """How many of a step's tokens have a page id or a slot of their own."""
+    if keys.page_size % tiles.tokens == 0:
+        return "one"
+    return "all" if keys.page_size == 1 else "several"
+
+
 def decode_tiles(rows: int, keys: Keys, arch: str) -> Tiles:
     """The best tiles that fit, for `rows` query rows per cache head."""
     tiles = next(tiles for tiles in _fitting(keys, arch) if tiles.rows <= padded(rows))
     if arch == "sm90" and padded(keys.d_v) + padded(keys.d - keys.d_v) <= _USUAL_WIDTH:
         kind = "packed" if keys.seam else "8-bit" if keys.coded else "plain"
-        in_one_page = keys.page_size % tiles.tokens == 0
-        tuned = _HOPPER_TUNED.get((tiles.rows, kind, in_one_page), tiles)
-        if in_one_page == (keys.page_size % tuned.tokens == 0):
-            tiles = tuned
-    if keys.page_size % tiles.tokens == 0:
+        tuned = _HOPPER_TUNED.get((tiles.rows, kind, _ids_of(tiles, keys)))
+        if tuned and _ids_of(tuned, keys) == _ids_of(tiles, keys):
+            return tuned
+    if _ids_of(tiles, keys) == "one":
         return tiles
     # Each token has its own id, and Triton gives half of the stages to loading those.
     return tiles._replace(stages=2 * tiles.stages - 1)
@@ -185,9 +194,9 @@ def _paged_tiles(height: int, keys: Keys, arch: str) -> Tiles:
     token_bytes = 2 * (padded(front) + padded(d - front) + padded(d_v))
     if arch == "sm90" and height == _MIN_DOT and token_bytes <= 512:
         # Warps must meet for every softmax, so a program has as few as can hold a step.
-        return (
-            Tiles(16, 32, 1, 3, 6) if keys.coded or token_bytes <= 256 else Tiles(16, 64, 2, 2, 3)
-        )
+        if keys.coded:
+            return Tiles(16, 64, 2, 3, 4)
+        return Tiles(16, 32, 1, 3, 6) if token_bytes <= 256 else Tiles(16, 32, 2, 3, 4)
     target = _target(arch)
     pipelined, tall = target.tiles[0].stages > 1, height == 64
     # Sums of 64 rows by 256 channels take the registers of two programs.
@@ -196,8 +205,8 @@ def _paged_tiles(height: int, keys: Keys, arch: str) -> Tiles:
     roomy = arch == "sm90" if tall else pipelined and target.shared_bytes > 128 * _KIB
     step_bytes = 64 * _KIB // programs if roomy else 16 * _KIB
     tokens = next(tokens for tokens in (64, 32, 16) if tokens * token_bytes <= step_bytes)
-    # Two steps are in flight. Hopper's tall products read shared memory, and hold one themselves.
-    stages = 1 if not pipelined else 2 if tall and roomy else 3
+    # Two steps are in flight. A lone program's are so long that there is room for only one.
+    stages = 1 if not pipelined else 2 if programs == 1 and roomy else 3
     return Tiles(height, tokens, 8 // programs, stages, programs)
 
 
