@@ -54,6 +54,8 @@ FMLA_DEVICE int uniform(int value) { return from_lane(value, 0); }
 FMLA_DEVICE int warp_id() { return uniform(threadIdx.x / kWarpSize); }
 FMLA_DEVICE uint32_t lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
 FMLA_DEVICE bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+FMLA_DEVICE int count_lanes(uint32_t lanes) { return __popc(lanes); }
+FMLA_DEVICE int first_lane(uint32_t lanes) { return __ffs(lanes) - 1; }
 FMLA_DEVICE void sync_warp() { __syncwarp(); }
 
 // For values from 0 to 2^53: the hardware sums 32 bits at a time.
@@ -76,8 +78,8 @@ FMLA_DEVICE bool elect_lane() {
 
 // A barrier among kThreads threads. Id 0 belongs to __syncthreads.
 template <int kId, int kThreads>
-FMLA_DEVICE void sync_threads(int ids_on = 0) {
-  asm volatile("bar.sync %0, %1;" ::"r"(kId + ids_on), "n"(kThreads) : "memory");
+FMLA_DEVICE void sync_threads() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
 // The same barrier, which also takes a vote.

@@ -9,7 +9,8 @@ template <class Shape, class Products>
 class Attender {
  public:
   FMLA_DEVICE Attender(const Arguments& arguments, Memory<Shape>& memory, const Piece& piece,
-                       int warp, QueryRows<Shape>& queries, Sums<Shape>& sums)
+                       int warp, QueryRows<Shape>& queries, Sums<Shape>& sums,
+                       const Products& products)
       : args_(arguments),
         scoring_(arguments.scoring),
         memory_(memory),
@@ -17,7 +18,7 @@ class Attender {
         warp_(warp),
         queries_(queries),
         sums_(sums),
-        products_(queries, memory.exchange, warp),
+        products_(products),
         ordered_(!any_lane(!(queries.factors[0] > 0 && queries.factors[1] > 0))) {}
 
   FMLA_DEVICE void run(typename Memory<Shape>::Stages::Cursor& stage) {
@@ -49,9 +50,7 @@ class Attender {
         for (int row = first_row; row < end_row; row += kTokens) {
           step(stage.entry(), tile, row);
           if constexpr (Products::kByGroup && Shape::kRows > 64) {
-            if (tile + 1 == end &&
-                any_lane(token_at(piece_, tile, row) + kTokens >= piece_.seen.end))
-              break;
+            if (tile + 1 == end && any_lane(is_last_step(piece_, tile, row))) break;
           }
         }
       }

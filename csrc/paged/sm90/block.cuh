@@ -12,10 +12,11 @@
 
 namespace fmla::paged {
 
-// A walker and the copiers make up the first warpgroup. The other two attend.
+// A walker and the copiers make up the first warpgroup. The next two attend.
 constexpr int kCopiers = kGroupWarps - 1, kAttenders = 2 * kGroupWarps;
-constexpr int kWarps = kGroupWarps + kAttenders, kThreads = kWarps * kWarpSize;
-constexpr int kWarpRows = 16;  // query rows
+constexpr int kWarps = kGroupWarps + kAttenders;                     // without wideners
+constexpr int kWarpRows = 16, kGroupRows = kGroupWarps * kWarpRows;  // query rows
+constexpr int kGroupTokens = 64;  // in a step of warpgroup products
 constexpr int kPostedPieces = 4;
 
 // A tile is four units of rows, so that each warp of a warpgroup can take one. A unit has at least
@@ -36,17 +37,22 @@ struct Shape {
   static constexpr int kKeyBytes = kRows * whole_lines(kKeys * kNumberBytes);
   static constexpr int kValueBytes = kRows * whole_lines(kValues * kNumberBytes);
 
-  // For those, 8-bit numbers are widened in shared memory, which has room for narrow tokens only.
-  static constexpr bool kGroupProducts = !Values::kAlongTokens && (!kEncoded || kKeys <= 128);
+  // Over an 8-bit cache these need wideners, for which the widest sums leave no registers.
+  static constexpr bool kGroupProducts = !Values::kAlongTokens && (!kEncoded || kValues <= 128);
+  static constexpr bool kWidens = kEncoded && kGroupProducts;
+  static constexpr int kThreads = (kWarps + kWidens * kGroupWarps) * kWarpSize;
   // The sums of 16 channels are those of the even ones, then those of the odd ones.
   static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
   // The widest queries and sums leave few registers for anything else.
   static constexpr bool kCrowded = kValues > 128;
-  static constexpr int kAttenderRegisters = kValues > 64 ? 224 : 208;
-  // Widened keys and values share the exchange's room if they fit. Otherwise values take a stage's.
-  static constexpr bool kValuesApart = kEncoded && kGroupProducts && kValues > 64;
-  static constexpr int kStages =
-      kEncoded ? 5 - kValuesApart : 192 * 1024 / (kKeyBytes + kValueBytes);
+  static constexpr int kAttenderRegisters = (kValues > 64 ? 224 : 208) - (kWidens ? 16 : 0);
+  static constexpr int kWidenerRegisters = kWidens ? 40 : 0;
+  // Two steps of widened keys and values share the exchange's room if they fit. Otherwise the keys
+  // take that of spare tiles.
+  static constexpr int kTileBytes = kKeyBytes + kValueBytes;
+  static constexpr int kSpareTiles =
+      kWidens && kValues > 64 ? 2 * kGroupTokens * (2 * kKeys) / kTileBytes : 0;
+  static constexpr int kStages = (kEncoded ? 168 : 192) * 1024 / kTileBytes - kSpareTiles;
   static_assert(kStages >= kCopiers, "or a copier could miss a whole phase of a stage");
 };
 
@@ -75,6 +81,9 @@ struct Ring {
 
   class Cursor {
    public:
+    FMLA_DEVICE explicit Cursor(uint32_t passed = 0)
+        : count_(passed % kEntries * 2 + passed / kEntries % 2) {}
+
     FMLA_DEVICE int entry() const { return count_ >> 1; }
     FMLA_DEVICE int phase() const { return count_ & 1; }
 
@@ -84,7 +93,7 @@ struct Ring {
     }
 
    private:
-    int count_ = 0;
+    int count_;
   };
 
   FMLA_DEVICE void init(int entry, int fillers, int draining_warps) {
@@ -101,6 +110,8 @@ struct Ring {
     at.advance();
   }
 };
+
+using Steps = Ring<2>;  // of widened keys or values
 
 // The walker's pieces, for all the other warps. One with no tiles ends the part.
 struct PieceQueue : Ring<kPostedPieces> {
@@ -147,13 +158,14 @@ struct Memory {
   };
   using Stages = Ring<Shape::kStages>;
 
-  Tile tiles[Shape::kStages + Shape::kValuesApart];
+  Tile tiles[Shape::kStages + Shape::kSpareTiles];
   Exchange exchange;
   TokenScales scales[Shape::kStages];
   TileNote notes[Shape::kStages];
   uint32_t present[Shape::kStages][Shape::kRows / 32];  // a bit a row. Absent values are zeros
   Stages stages;
   Barrier landed[Shape::kStages];  // the boxes of a tile that its copier must trim
+  Steps wide_keys, wide_values;
   PieceQueue queue;
   Recorder<kGroupThreads> recorder;  // the first attender has rows in every piece
   Start start;
@@ -162,6 +174,11 @@ struct Memory {
 // The heads of an item have equal stretches of a tile's rows.
 FMLA_DEVICE int token_at(const Piece& piece, int tile, uint32_t row) {
   return ((tile - (row >> piece.token_bits)) << piece.token_bits) + row;
+}
+
+// Whether no row sees anything after the step of warpgroup products that begins at `row`.
+FMLA_DEVICE bool is_last_step(const Piece& piece, int tile, uint32_t row) {
+  return token_at(piece, tile, row) + kGroupTokens >= piece.seen.end;
 }
 
 }  // namespace fmla::paged

@@ -10,7 +10,7 @@ namespace fmla::paged {
 template <class Shape>
 class Copier {
  public:
-  static constexpr int kArrivals = kWarpSize + 1;
+  static constexpr int kArrivals = kWarpSize + kWarpArrivals;
 
   FMLA_DEVICE Copier(const Arguments& arguments, Memory<Shape>& memory)
       : args_(arguments), batch_(arguments.work.batch), memory_(memory) {}
@@ -115,7 +115,9 @@ class Copier {
     if (lane_id() == 0) memory_.notes[stage_.entry()] = note;
     filled.arrive_after_copies();
     sync_warp();
-    if (elect_lane()) filled.arrive_expecting(note.boxed && whole ? sizeof(memory_.tiles[0]) : 0);
+    const bool elected = elect_lane();
+    if (elected) filled.arrive_expecting(note.boxed && whole ? sizeof(memory_.tiles[0]) : 0);
+    if (kWarpArrivals > 1) filled.arrive_if(!elected);
   }
 
   FMLA_DEVICE void copy_boxes(const Piece& piece, Slot own, const Barrier& filled) {

@@ -1,6 +1,6 @@
 // Paged attention on Hopper: one block to an SM, for one part of the line.
 //
-//     walker -> pieces -> three copiers -> tiles -> eight attenders
+//     walker -> pieces -> three copiers -> tiles (-> four wideners) -> eight attenders
 //
 // Copies run on across pieces, so memory stays busy while results are written. A decode is bound by
 // memory. A prefill is bound by the products, and runs beside the decodes on other SMs.
@@ -34,6 +34,7 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
   QueryRows<Shape> queries;
   Sums<Shape> sums;
   PieceQueue::Cursor next, last;
+  uint32_t widened = 0;
   for (bool first = true;; first = false, next.advance()) {
     const bool more = queue.wait_for_piece(next);
     const Piece& piece = queue.pieces[next.entry()];
@@ -51,18 +52,21 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
     if (!more) return;
     if (Shape::kCrowded) load();
     queries.convert(args.work.results.q.dtype);
+    const auto run = [&]<class Products>(const Products& products) {
+      Attender<Shape, Products>(args, memory, piece, warp, queries, sums, products).run(stage);
+    };
     if constexpr (Shape::kGroupProducts) {
       if (!any_lane(args.work.has_few_rows(piece.item.request))) {
-        Attender<Shape, GroupProducts<Shape>>(args, memory, piece, warp, queries, sums).run(stage);
+        run(GroupProducts<Shape>(queries, memory, piece, warp, widened));
         continue;
       }
     }
-    Attender<Shape, WarpProducts<Shape>>(args, memory, piece, warp, queries, sums).run(stage);
+    run(WarpProducts<Shape>(queries));
   }
 }
 
 template <class Shape>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(Shape::kThreads, 1)
     paged_kernel(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) std::byte shared[];
   auto& memory = *static_cast<Memory<Shape>*>(held_in_register(shared));
@@ -71,7 +75,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = warp_id();
   if (elect_lane()) {
     memory.stages.init(warp, Copier<Shape>::kArrivals, kAttenders);
-    memory.queue.init(warp, 1, kCopiers + kAttenders);
+    memory.queue.init(warp, 1, Shape::kThreads / kWarpSize - 1);
+    if constexpr (Shape::kWidens) {
+      memory.wide_keys.init(warp, kGroupWarps * kWarpArrivals, kAttenders);
+      memory.wide_values.init(warp, kGroupWarps * kWarpArrivals, kAttenders);
+    }
     if (warp < Shape::kStages) memory.landed[warp].init(1);
     if (warp == kWarps - 3) memory.start.init();
     fence_for_async_units();
@@ -86,13 +94,20 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (finds) guessed = memory.start.guess(args.work);
   __syncthreads();
 
-  constexpr int kLaunched = 65536 / kThreads / 8 * 8;
+  constexpr int kGroups = Shape::kThreads / kGroupThreads;
+  constexpr int kLaunched = 65536 / Shape::kThreads / 8 * 8;
   if (warp < kGroupWarps) {
-    set_registers<kLaunched, 3 * kLaunched - 2 * Shape::kAttenderRegisters>();
+    set_registers<kLaunched,
+                  kGroups * kLaunched - 2 * Shape::kAttenderRegisters - Shape::kWidenerRegisters>();
     if (warp == kCopiers) {
       walk(args, memory.start, memory.queue);
     } else {
       Copier<Shape>(args, memory).run(warp_id());
+    }
+  } else if (Shape::kWidens && warp >= kWarps) {
+    if constexpr (Shape::kWidens) {
+      set_registers<kLaunched, Shape::kWidenerRegisters>();
+      Widener<Shape>::run(args.work, memory);
     }
   } else {
     if (finds) memory.start.check(args.work, guessed);
@@ -110,8 +125,8 @@ template <class Shape>
 void launch_shape(const PagedAttentionParams& p, Stream stream) {
   // The softmax takes its time by the token, and narrow tokens have tiles of twice as many.
   constexpr int kGroupCost =
-      Shape::kEncoded ? (Shape::kKeyChannels > 64 ? 18 : 11) : (Shape::kRows > 64 ? 9 : 6);
-  constexpr int kCost = Shape::kGroupProducts ? kGroupCost : 12 * Shape::kRows / 64;
+      Shape::kEncoded ? (Shape::kKeyChannels > 64 ? 13 : 9) : (Shape::kRows > 64 ? 9 : 6);
+  constexpr int kCost = Shape::kGroupProducts ? kGroupCost : Shape::kEncoded ? 24 : 12;
   const Work work = work_of(p, kCost);
   Arguments args{work, Deal(p, work), Scoring(p)};
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
@@ -121,9 +136,10 @@ void launch_shape(const PagedAttentionParams& p, Stream stream) {
   args.timeline = p.timeline;
   const ItemResults& results = args.work.results;
   if (args.deal.pieces) launch_listing(work, args.deal, stream);
-  launch<paged_kernel<Shape>>(
-      {.grid = dim3(results.parts), .threads = kThreads, .shared_bytes = sizeof(Memory<Shape>)},
-      args, stream);
+  launch<paged_kernel<Shape>>({.grid = dim3(results.parts),
+                               .threads = Shape::kThreads,
+                               .shared_bytes = sizeof(Memory<Shape>)},
+                              args, stream);
   if (results.records) launch_combine(results, stream);
 }
 

@@ -5,6 +5,7 @@
 #include "common/sm90/wgmma.cuh"
 #include "paged/sm90/queries.cuh"
 #include "paged/sm90/sums.cuh"
+#include "paged/sm90/widener.cuh"
 
 namespace fmla::paged {
 
@@ -22,7 +23,7 @@ class WarpProducts {
   static constexpr int kTokens = Shape::kUnitRows, kSteps = kTokens / kStepTokens;
   static constexpr bool kTokensInFours = Shape::kEncoded && Values::kAlongTokens;
 
-  FMLA_DEVICE WarpProducts(QueryRows<Shape>& queries, Exchange&, int) : q_(queries.steps) {}
+  FMLA_DEVICE explicit WarpProducts(QueryRows<Shape>& queries) : q_(queries.steps) {}
 
   // The token of column 8 * j + 2 * t + e.
   static FMLA_DEVICE int token(int j, int t, int e) {
@@ -121,21 +122,29 @@ class WarpProducts {
 };
 
 // The four warps of a warpgroup multiply together. Where registers are short they take fewer tokens
-// at a time, and keep half of the queries' channels in their own shared memory. There too they
-// widen 8-bit numbers, each a quarter of them, in the order that WarpProducts has.
+// at a time, and keep half of the queries' channels in their own shared memory.
 template <class Shape>
 class GroupProducts {
  public:
   using Element = typename Shape::Element;
   static constexpr bool kByGroup = true;
-  static constexpr int kTokens = Shape::kCrowded ? 32 : 64, kSteps = kTokens / kStepTokens;
+  static constexpr int kTokens = Shape::kCrowded ? 32 : kGroupTokens,
+                       kSteps = kTokens / kStepTokens;
 
-  FMLA_DEVICE GroupProducts(QueryRows<Shape>& queries, Exchange& exchange, int warp)
-      : q_(queries.steps), warp_(warp), room_(exchange.own(warp - warp % kGroupWarps)) {
-    if constexpr (Shape::kEncoded) sync_group_of(warp);  // the last piece's results have left it
+  // `widened` counts the steps that the wideners have had, and this piece's are added.
+  FMLA_DEVICE GroupProducts(QueryRows<Shape>& queries, Memory<Shape>& memory, const Piece& piece,
+                            int warp, uint32_t& widened)
+      : q_(queries.steps), memory_(memory), room_(memory.exchange.own(warp - warp % kGroupWarps)) {
+    if constexpr (Shape::kWidens) {
+      const int turn = warp / kGroupWarps ^ (Wide::kTileSteps > 1 ? 0 : piece.begin_tile & 1);
+      stride_ = uniform(Wide::is_shared(piece) ? 1 : 2);
+      at_ = Steps::Cursor(widened + uniform(stride_ > 1 ? turn : 0));
+      widened += Wide::steps(piece);
+      Wide::begin_piece();
+    }
     if constexpr (kHeldSteps < kQuerySteps) {
       const uint32_t row = lane_id() % kWarpRows;
-      const uint32_t first = exchange.own(warp) + row / 8 * kParkedBytes +
+      const uint32_t first = memory.exchange.own(warp) + row / 8 * kParkedBytes +
                              Parked::offset(row % 8, lane_id() / kWarpRows);
 #pragma unroll
       for (int step = kHeldSteps; step < kQuerySteps; ++step) {
@@ -149,12 +158,9 @@ class GroupProducts {
   static FMLA_DEVICE int token(int j, int t, int e) { return 8 * j + 2 * t + e; }
 
   FMLA_DEVICE void score(float (&s)[kTokens / 2], uint32_t keys, int row) const {
-    const uint32_t rows = keys + row * kLineBytes;
-    if constexpr (Shape::kEncoded) {
-      widen<typename Shape::Keys, Keys, false>(rows, room_);
-      fence_for_async_units(), sync_group_of(warp_);
-    }
-    const auto first = Operand<Major::kInner>::at(Shape::kEncoded ? room_ : rows, 8 * kLineBytes);
+    if constexpr (Shape::kWidens) memory_.wide_keys.wait_for_contents(at_);
+    const auto first = Operand<Major::kInner>::at(
+        Shape::kWidens ? Wide::keys(memory_, at_) : keys + row * kLineBytes, 8 * kLineBytes);
     const auto parked = Operand<Major::kInner>::at(room_, kParkedBytes);
     pin(s);
     begin_products();
@@ -169,18 +175,15 @@ class GroupProducts {
       }
     }
     commit_products();
-    if constexpr (Shape::kEncoded) {
-      widen<typename Shape::Values, Values, true>(rows + Shape::kKeyBytes, widened_values());
-    }
     wait_products<0>(s);
+    if constexpr (Shape::kWidens) release(memory_.wide_keys);
   }
 
   FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source&, uint32_t values,
-                       int row) const {
-    // Right behind the stores of the widened values, the fence would wait for them.
-    if constexpr (Shape::kEncoded) fence_for_async_units(), sync_group_of(warp_);
+                       int row) {
+    if constexpr (Shape::kWidens) memory_.wide_values.wait_for_contents(at_);
     const auto first = Operand<Major::kOuter>::at(
-        Shape::kEncoded ? widened_values() : values + row * kLineBytes, 8 * kLineBytes);
+        Shape::kWidens ? Wide::values(memory_, at_) : values + row * kLineBytes, 8 * kLineBytes);
     pin(o.chunks), pin(p);
     begin_products();
 #pragma unroll
@@ -193,53 +196,28 @@ class GroupProducts {
     }
     commit_products();
     wait_products<0>(o.chunks);
+    if constexpr (Shape::kWidens) release(memory_.wide_values), at_.advance(stride_);
   }
 
  private:
-  // As the products read them.
-  using Keys = std::conditional_t<Shape::kEncoded, Rows<kTokens, Shape::kKeyChannels, 2>,
-                                  typename Shape::Keys>;
-  using Values = std::conditional_t<Shape::kEncoded, Rows<kTokens, Shape::kValueChannels, 2>,
-                                    typename Shape::Values>;
+  using Wide = Widened<Shape>;
+  using Keys = std::conditional_t<Shape::kWidens, typename Wide::Keys, typename Shape::Keys>;
+  using Values = std::conditional_t<Shape::kWidens, typename Wide::Values, typename Shape::Values>;
   using Parked = Rows<8, 128, 2>;  // a warp has room for two
   static constexpr int kParkedBytes = 8 * Parked::kRowBytes;
   static constexpr int kQuerySteps = QueryRows<Shape>::kSteps;
   static constexpr int kHeldSteps = kQuerySteps - (Shape::kCrowded ? Parked::kRuns / 2 : 0);
 
-  FMLA_DEVICE uint32_t widened_values() const {
-    constexpr int kKeyBytes = kTokens * Keys::kRowBytes, kValueBytes = kTokens * Values::kRowBytes;
-    static_assert(!Shape::kEncoded || kKeyBytes + (Shape::kValuesApart ? 0 : kValueBytes) <=
-                                          sizeof(Exchange::posted) / 2);
-    // The spare stage lies just before the exchange.
-    return Shape::kValuesApart ? room_ - sizeof(typename Memory<Shape>::Tile) : room_ + kKeyBytes;
-  }
-
-  template <class From, class To, bool kEvenFirst>
-  FMLA_DEVICE void widen(uint32_t source, uint32_t target) const {
-    const uint32_t lane = fresh_lane_id(), row = warp_ % kGroupWarps * 8 + lane % 8;
-    source += From::offset(row, lane / 8), target += To::offset(row, lane / 8);
-    const auto widened = [](uint32_t first, uint32_t second) {
-      const uint2 a = Shape::Number::widen(kEvenFirst ? transpose_bytes(first) : first),
-                  b = Shape::Number::widen(kEvenFirst ? transpose_bytes(second) : second);
-      return uint4{a.x, a.y, b.x, b.y};
-    };
-    constexpr int kPassBytes = 8 * kGroupWarps * kLineBytes, kLoads = From::kRuns / 4;
-    uint4 codes[kTokens / (8 * kGroupWarps) * kLoads];
-#pragma unroll
-    for (int i = 0; i < sizeof(codes) / sizeof(uint4); ++i) {
-      codes[i] = load_matrices(From::runs_on(source, i % kLoads * 4) + i / kLoads * kPassBytes);
-    }
-#pragma unroll
-    for (int i = 0; i < sizeof(codes) / sizeof(uint4); ++i) {
-      const uint32_t rows = target + i / kLoads * kPassBytes;
-      store_matrices(To::runs_on(rows, i % kLoads * 8), widened(codes[i].x, codes[i].y));
-      store_matrices(To::runs_on(rows, i % kLoads * 8 + 4), widened(codes[i].z, codes[i].w));
-    }
+  // A warpgroup that has a step to itself arrives for the other too.
+  FMLA_DEVICE void release(Steps& ring) const {
+    ring.drained[at_.entry()].arrive_for_warp(stride_);
   }
 
   const uint4 (&q_)[kQuerySteps];
-  const int warp_;
+  Memory<Shape>& memory_;
   const uint32_t room_;  // the warpgroup's own shared memory
+  Steps::Cursor at_;
+  int stride_ = 1;  // from one of its steps to the next
 };
 
 }  // namespace fmla::paged

@@ -19,7 +19,7 @@ struct Seat {
         first_row((few ? 0 : warp % kGroupWarps * kWarpRows) +
                   (item.rows <= group_rows() ? 0 : warp / kGroupWarps * group_rows())) {}
 
-  FMLA_DEVICE int group_rows() const { return few ? kWarpRows : kGroupWarps * kWarpRows; }
+  FMLA_DEVICE int group_rows() const { return few ? kWarpRows : kGroupRows; }
 
   // Row h of the two that a lane has a share of.
   FMLA_DEVICE int row(int h) const { return first_row + 8 * h + lane_id() / 4; }
@@ -37,6 +37,5 @@ FMLA_DEVICE float sum_over_row(float x) {
 }
 
 FMLA_DEVICE void sync_attenders() { sync_threads<1, kAttenders * kWarpSize>(); }
-FMLA_DEVICE void sync_group_of(int warp) { sync_threads<2, kGroupThreads>(warp / kGroupWarps); }
 
 }  // namespace fmla::paged

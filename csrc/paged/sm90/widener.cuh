@@ -1,0 +1,111 @@
+// Warpgroup products take 16-bit numbers from shared memory. Over an 8-bit cache, a fourth
+// warpgroup widens the tiles of pieces with many rows, a step at a time and ahead of the attenders.
+#pragma once
+
+#include "paged/sm90/block.cuh"
+
+namespace fmla::paged {
+
+// Where widened steps lie. Keys and values have a ring each, since keys are free again sooner.
+template <class Shape>
+struct Widened {
+  static constexpr int kTileSteps = Shape::kRows / kGroupTokens;
+  using Keys = Rows<kGroupTokens, Shape::kKeyChannels, 2>;
+  using Values = Rows<kGroupTokens, Shape::kValueChannels, 2>;
+
+  // The attenders and the wideners call it before a piece. The last one has then left the exchange
+  // and the rings, so neither side can mistake a phase that it has skipped.
+  static FMLA_DEVICE void begin_piece() { sync_threads<3, 3 * kGroupThreads>(); }
+
+  // Whether both warpgroups of attenders take every step. Otherwise they take turns.
+  static FMLA_DEVICE bool is_shared(const Piece& piece) { return piece.item.rows > kGroupRows; }
+
+  static FMLA_DEVICE int steps(const Piece& piece) {
+    const bool skips =
+        kTileSteps > 1 && is_shared(piece) && is_last_step(piece, piece.end_tile - 1, 0);
+    return uniform((piece.end_tile - piece.begin_tile) * kTileSteps - skips);
+  }
+
+  static FMLA_DEVICE uint32_t values(const Memory<Shape>& memory, Steps::Cursor at) {
+    return memory.exchange.own(0) + at.entry() * kValueBytes;
+  }
+
+  static FMLA_DEVICE uint32_t keys(const Memory<Shape>& memory, Steps::Cursor at) {
+    const uint32_t first = Shape::kSpareTiles ? shared_address(memory.tiles + Shape::kStages)
+                                              : memory.exchange.own(0) + 2 * kValueBytes;
+    return first + at.entry() * kKeyBytes;
+  }
+
+ private:
+  static constexpr int kKeyBytes = kGroupTokens * Keys::kRowBytes;
+  static constexpr int kValueBytes = kGroupTokens * Values::kRowBytes;
+  static constexpr int kSpare = Shape::kSpareTiles * Shape::kTileBytes;
+  static_assert(!Shape::kWidens ||
+                (2 * kKeyBytes <= kSpare || !kSpare) &&
+                    2 * (kValueBytes + (kSpare ? 0 : kKeyBytes)) <= sizeof(Exchange::posted));
+};
+
+template <class Shape>
+class Widener {
+ public:
+  static FMLA_DEVICE void run(const Work& work, Memory<Shape>& memory) {
+    uint32_t tiles = 0;  // of the pieces before
+    Steps::Cursor at;
+    for (PieceQueue::Cursor next; memory.queue.wait_for_piece(next); memory.queue.release(next)) {
+      const Piece& piece = memory.queue.pieces[next.entry()];
+      typename Memory<Shape>::Stages::Cursor stage(tiles);
+      tiles += uniform(piece.end_tile - piece.begin_tile);
+      if (any_lane(work.has_few_rows(piece.item.request))) continue;
+      Wide::begin_piece();
+      const int steps = Wide::steps(piece);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, at.advance()) {
+        const uint32_t row = static_cast<uint32_t>(step) % Wide::kTileSteps * kGroupTokens;
+        memory.stages.wait_for_contents(stage);
+        const uint32_t keys = shared_address(memory.tiles + stage.entry()) + row * kLineBytes;
+        widen<typename Shape::Keys, typename Wide::Keys, false>(keys, Wide::keys(memory, at),
+                                                                memory.wide_keys, at);
+        widen<typename Shape::Values, typename Wide::Values, true>(
+            keys + Shape::kKeyBytes, Wide::values(memory, at), memory.wide_values, at);
+        if (row + kGroupTokens == Shape::kRows) stage.advance();
+      }
+    }
+  }
+
+ private:
+  using Wide = Widened<Shape>;
+
+  // Channels come out in the order that WarpProducts has. A warp takes 8 of every 32 rows.
+  template <class From, class To, bool kEvenFirst>
+  static FMLA_DEVICE void widen(uint32_t source, uint32_t target, Steps& ring, Steps::Cursor at) {
+    const uint32_t lane = fresh_lane_id();
+    const uint32_t row = threadIdx.x / kWarpSize % kGroupWarps * 8 + lane % 8;
+    source += From::offset(row, lane / 8), target += To::offset(row, lane / 8);
+    constexpr int kPassRows = 8 * kGroupWarps, kPassBytes = kPassRows * kLineBytes;
+    constexpr int kRowLoads = From::kRuns / 4, kLoads = kGroupTokens / kPassRows * kRowLoads;
+    constexpr int kAhead = std::min(kLoads, 4);  // as registers allow
+    const auto load = [&](int i) {
+      return load_matrices(From::runs_on(source, i % kRowLoads * 4) + i / kRowLoads * kPassBytes);
+    };
+    const auto store = [&](int i, int run, uint32_t first, uint32_t second) {
+      const uint2 a = Shape::Number::widen(kEvenFirst ? transpose_bytes(first) : first),
+                  b = Shape::Number::widen(kEvenFirst ? transpose_bytes(second) : second);
+      store_matrices(To::runs_on(target, i % kRowLoads * 8 + run) + i / kRowLoads * kPassBytes,
+                     {a.x, a.y, b.x, b.y});
+    };
+    uint4 codes[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) codes[i] = load(i);
+    ring.wait_for_room(at);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      uint4& m = codes[i % kAhead];
+      store(i, 0, m.x, m.y), store(i, 4, m.z, m.w);
+      if (i + kAhead < kLoads) m = load(i + kAhead);
+    }
+    fence_for_async_units();
+    ring.filled[at.entry()].arrive_for_warp();
+  }
+};
+
+}  // namespace fmla::paged
