@@ -127,6 +127,9 @@ def test_lanes_leave_a_loop_one_by_one():
         ("v_pk_sub_u16 v3, 5, 0x70002 op_sel_hi:[0,1] clamp", 3),
         ("v_pk_fma_f16 v3, 0x42004000, 2.0, 0x3c000000 op_sel_hi:[1,0,1]", 0x47004400),
         ("v_pk_add_f16 v3, 0x42004000, 1.0 op_sel:[1,0] op_sel_hi:[0,0] neg_hi:[0,1]", 0x3C004400),
+        ("s_mov_b32 s8, 0\ns_mov_b32 s9, 12\ns_ff1_i32_b64 s8, s[8:9]\nv_mov_b32 v3, s8", 34),
+        ("s_ff1_i32_b64 s8, 0\nv_mov_b32 v3, s8", 0xFFFFFFFF),
+        ("s_bcnt1_i32_b64 s8, -2\nv_mov_b32 v3, s8", 63),
         ("s_lshl2_add_u32 s8, 3, 5\nv_mov_b32 v3, s8", 17),
     ],
 )

@@ -164,6 +164,42 @@ def test_many_short_requests(native_backend):
     make_paged(native_backend, random_lengths(500, 20), heads=(8, 4)).check()
 
 
+PREFILLS = {  # the queries of each request, which has 16 rows for each
+    "one of many blocks": [1, 530, 2],
+    "long beside short": [9, 150, 17, 0, 90, 24],
+    "all short": [17, 9, 24, 10] * 5,
+    "more requests than threads": [1] * 140 + [70, 9] + [1] * 130 + [45],
+}
+
+
+def check_prefills(where, queries):
+    options = {"heads": (16, 1), "widths": (64, 64), "window_left": 70}
+    make_paged(where, [count + 5 for count in queries], queries, **options).check()
+
+
+@pytest.mark.parametrize("queries", PREFILLS.values(), ids=PREFILLS)
+def test_parts_that_begin_within_a_prefill(native_backend, queries):
+    check_prefills(native_backend, queries)
+
+
+@each("window_left", [-1, 700])
+@each("queries", [[6], [5, 12, 1], [1, 80, 0, 7]])
+@pytest.mark.parametrize("heads", [(12, 3), (28, 7), (32, 8), (96, 8)], ids=str)
+def test_bands_of_cache_heads(native_backend, heads, queries, window_left):
+    """They need over 16 rows, and 1,024 tokens to a request."""
+    lengths = [2900, 600, 3, 900][: len(queries)]
+    make_paged(native_backend, lengths, queries, heads=heads, window_left=window_left).check()
+
+
+@each("queries", [9, 16, 17, 40])
+@pytest.mark.parametrize("widths", WIDTHS[:3], ids=str)
+def test_many_rows_over_a_long_8_bit_cache(native_backend, widths, queries):
+    """Blocks pass between few rows and many, after odd and even numbers of steps."""
+    lengths = [5000, *random_lengths(90, 330)]
+    options = {"format": "e4m3fn", "scales": "head", "widths": widths}
+    make_paged(native_backend, lengths, [queries, *[queries, 1, 20] * 30], **options).check()
+
+
 def test_a_long_unpaged_prefill(native_backend):
     options = {"heads": (4, 4), "widths": (192, 128)}
     make_paged(native_backend, [700, 45], [600, 45], **options).check("varlen")

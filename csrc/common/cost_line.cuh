@@ -39,14 +39,19 @@ struct Prefix {
   int64_t before, total;
 };
 
+// The sum of `value` over this lane and the lower ones.
+FMLA_DEVICE int64_t sum_up_to_lane(int64_t value) {
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int64_t below = from_lane_below(value, distance);
+    if (lane_id() >= distance) value += below;
+  }
+  return value;
+}
+
 // The sum of `value` over the lower threads, and over all.
 template <int kWarps>
 FMLA_DEVICE Prefix block_prefix(int64_t value, int64_t (&warp_sums)[kWarps]) {
-  int64_t inclusive = value;
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int64_t below = from_lane_below(inclusive, distance);
-    if (lane_id() >= distance) inclusive += below;
-  }
+  const int64_t inclusive = sum_up_to_lane(value);
   const int warp = uniform(static_cast<int>(thread_in_team<kWarps>() / kWarpSize));
   if (lane_id() == kWarpSize - 1) warp_sums[warp] = inclusive;
   sync_team<kWarps>();

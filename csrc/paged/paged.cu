@@ -9,22 +9,49 @@ namespace {
 constexpr int kReadCost = 4, kItemCost = 20;
 constexpr int kLeastShare = 3 * kReadCost, kMostWhole = 6 * kReadCost;
 constexpr int kMostPieces = 20;  // of an item with several heads
+constexpr int kFewRows = 2 * kWarpRows;
+constexpr int kMostBands = 8, kLeastBandedTokens = 1024;
 
 // Several heads in an item change the order of sums, so a call that may not split has one.
 bool may_join_heads(const PagedAttentionParams& p, bool split) {
   return split && !p.cutting.most && !p.values.along_tokens;
 }
 
+int most_rows(const PagedAttentionParams& p) { return p.q.queries * p.q.group; }
+int64_t all_heads(const PagedAttentionParams& p) { return int64_t{p.requests} * p.q.cache_heads; }
+
+// The tokens that the table has room for in a request, on average. Lengths are not known here.
+int64_t mean_room(const PagedAttentionParams& p) {
+  return int64_t{p.table.ids.columns} * p.table.page_size /
+         (p.table.starts ? std::max(p.requests, 1) : 1);
+}
+
+bool lie_by_token(const PagedAttentionParams& p) {
+  return p.table.page_size == 1 || p.keys.head_stride_bytes < p.keys.token_stride_bytes;
+}
+
+// Items with more rows than a warp's have few heads, so they read a narrow stretch of each token.
+// Memory is faster if other blocks read the rest at the same time. Short requests gain nothing.
+bool wants_bands(const PagedAttentionParams& p, bool split) {
+  return may_join_heads(p, split) && lie_by_token(p) && most_rows(p) > kWarpRows &&
+         mean_room(p) >= kLeastBandedTokens;
+}
+
 // Where a token's heads lie side by side, a tile takes several, so that memory is read in longer
 // stretches.
-int head_bits(const PagedAttentionParams& p, bool split) {
-  const bool by_token =
-      p.table.page_size == 1 || p.keys.head_stride_bytes < p.keys.token_stride_bytes;
-  if (!may_join_heads(p, split) || !by_token) return 0;
+int head_bits(const PagedAttentionParams& p, bool split, int tile_rows) {
+  if (!may_join_heads(p, split) || !lie_by_token(p)) return 0;
+  // A few short requests are done sooner if each head has a block, and nothing is merged.
+  const bool is_short = mean_room(p) <= kMostWhole / kReadCost * tile_rows;
+  if (is_short && most_rows(p) <= kFewRows && 2 * all_heads(p) <= p.processors) return 0;
   int bits = std::countr_zero(static_cast<uint32_t>(p.q.cache_heads | kGroupWarps));
+  // A piece's results grow with its heads, its rows and its width.
+  if (wants_bands(p, split) && most_rows(p) <= kFewRows && p.values.channels > 64) {
+    bits = std::min(bits, 1);
+  }
   // Fewer items are each in more pieces, which the combine must read.
-  while (bits > 0 && p.q.queries * p.q.group > kWarpRows / 2 &&
-         (int64_t{p.requests} * p.q.cache_heads >> bits) * kMostPieces < p.processors) {
+  while (bits > 0 && most_rows(p) > kWarpRows / 2 &&
+         (all_heads(p) >> bits) * kMostPieces < p.processors) {
     --bits;
   }
   return bits;
@@ -33,25 +60,35 @@ int head_bits(const PagedAttentionParams& p, bool split) {
 // Where a tile has a step for each warpgroup, they can take a head each. A block then begins and
 // finishes half as many items, which pays if it would have several.
 int pair_rows(const PagedAttentionParams& p, bool split, int tile_rows) {
-  constexpr int kGroupRows = kGroupWarps * kWarpRows;
   const bool pairs = may_join_heads(p, split) && tile_rows == 2 * kGroupRows &&
-                     p.q.cache_heads % 2 == 0 &&
-                     int64_t{p.requests} * p.q.cache_heads > p.processors;
+                     p.q.cache_heads % 2 == 0 && all_heads(p) > p.processors;
   return pairs ? kGroupRows : 0;
 }
 
+// Bands have equal numbers of SMs. A few may be left idle, unless a prefill needs their products.
+int bands(const PagedAttentionParams& p, bool split, const Tiling& tiling) {
+  if (!wants_bands(p, split)) return 1;
+  const int sets = p.q.cache_heads >> std::max(tiling.head_bits, int{tiling.pair_rows > 0});
+  const int most_idle = most_rows(p) > 1 << tiling.row_bits ? 0 : p.processors / 32;
+  int count = std::min(sets, kMostBands);
+  while (sets % count || p.processors % count > most_idle) --count;
+  return count;
+}
+
 Tiling tiling_of(const PagedAttentionParams& p, bool split, int products_cost) {
-  const int key_bytes = p.keys.channels * (p.format == Format::kPlain ? 2 : 1);
-  return {.tile_bits = std::countr_zero(static_cast<uint32_t>(tile_rows(key_bytes))),
-          .row_bits = std::countr_zero(uint32_t{kAttenders * kWarpRows}),
-          .few_rows = 2 * kWarpRows,
-          .head_bits = head_bits(p, split),
-          .item_cost = kItemCost,
-          .few_cost = Divisor(kReadCost),
-          .many_cost = Divisor(products_cost),
-          .least_share = std::max(kLeastShare, products_cost),
-          .pair_rows = pair_rows(p, split, tile_rows(key_bytes)),
-          .most_whole = kMostWhole};
+  const int rows = tile_rows(p.keys.channels * (p.format == Format::kPlain ? 2 : 1));
+  Tiling tiling{.tile_bits = std::countr_zero(static_cast<uint32_t>(rows)),
+                .row_bits = std::countr_zero(uint32_t{kAttenders * kWarpRows}),
+                .few_rows = kFewRows,
+                .head_bits = head_bits(p, split, rows),
+                .item_cost = kItemCost,
+                .few_cost = Divisor(kReadCost),
+                .many_cost = Divisor(products_cost),
+                .least_share = std::max(kLeastShare, products_cost),
+                .pair_rows = pair_rows(p, split, rows),
+                .most_whole = kMostWhole};
+  tiling.bands = bands(p, split, tiling);
+  return tiling;
 }
 
 struct ListingArguments {

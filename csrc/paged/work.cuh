@@ -2,6 +2,9 @@
 // head, then block of rows. An item takes a fixed cost and then the cost of each tile that its rows
 // can see, so a prefill is shared as evenly as a decode. A tile belongs to the part where it
 // starts, and so does a piece of a batch-invariant call.
+//
+// The cache heads may be divided into bands, each with an equal stretch of the line and of the
+// parts. The parts of all bands then read the same tokens at the same time.
 #pragma once
 
 #include <algorithm>
@@ -24,6 +27,7 @@ struct Tiling {
   int least_share;              // at least either cost of a tile
   int pair_rows = 0;            // one with more rows, but at most so many, has two in an item
   int most_whole = 0;           // an item whose tiles cost no more is not worth splitting
+  int bands = 1;                // divides the sets of heads of any request; 1 with a cutting
 
   int most_indices(int rows) const {
     const int few = (rows < few_rows ? rows : few_rows) << head_bits;
@@ -46,6 +50,7 @@ struct Piece {
 struct PartStart {
   int64_t share, position;
   int request, head, first_row;
+  int first_head;     // of its band
   Sequence sequence;  // unless the part lies past the last request
 };
 
@@ -53,52 +58,26 @@ struct Work {
   Batch batch;
   Tiling tiling;
   ItemResults results;
-  Divisor by_parts;
+  Divisor by_parts;  // of a band
+  int band_heads;
 
   Work(const PagedAttentionParams& p, const Tiling& cut, int parts)
       : batch(p),
         tiling(cut),
-        results(p, parts, cut.most_indices(p.q.queries * p.q.group)),
-        by_parts(parts) {}
+        results(p, parts - parts % cut.bands, cut.most_indices(p.q.queries * p.q.group)),
+        by_parts(parts / cut.bands),
+        band_heads(p.q.cache_heads / cut.bands) {}
 
   FMLA_DEVICE bool has_few_rows(const Request& request) const {
     return request.queries * results.group.value <= tiling.few_rows;
   }
 
-  // A team of kWarps warps calls it, and may read `start` after its next barrier. With fewer
-  // requests than threads, each thread asks `sequence` only for the one with its own number.
-  template <int kWarps, class Read>
-  FMLA_DEVICE void find(int part, PartStart& start, int64_t (&warp_sums)[kWarps],
-                        Read sequence) const {
-    // A thread seldom has more than one request, so its last is worth remembering.
-    Cost last{};
-    const auto measure = [&](int request) {
-      if (results.cutting.most && request - by_parts.quotient(request) * by_parts.value == part) {
-        record_cuts(request);
-      }
-      return (last = cost_of(sequence(request))).total();
-    };
-    const Stretch stretch = lay_out(batch.requests, measure, warp_sums);
-    const int64_t share = max(share_of(stretch.total, by_parts), int64_t{tiling.least_share});
-    const int64_t begin = part * share;
-    if (thread_in_team<kWarps>() == 0 && begin >= stretch.total) {
-      start.share = share, start.position = begin;
-      start.request = batch.requests, start.head = start.first_row = 0;
-    }
+  FMLA_DEVICE int head_bits_of(const Sequence& s) const {
+    return has_few_rows(s.request) ? tiling.head_bits : rows_of(s) <= tiling.pair_rows;
+  }
 
-    int64_t position = stretch.start;
-    for (int request = stretch.begin; request < stretch.end && position <= begin; ++request) {
-      const Cost cost = request + 1 == stretch.end ? last : cost_of(sequence(request));
-      if (begin < position + cost.total()) {
-        const int skipped = static_cast<uint64_t>(begin - position) / cost.of_heads;
-        PartStart found{share,   position + skipped * cost.of_heads,
-                        request, skipped << cost.head_bits,
-                        0,       cost.sequence};
-        if (cost.several) skip_rows(found, begin);
-        start = found;
-      }
-      position += cost.total();
-    }
+  FMLA_DEVICE const Divisor& tile_cost(const Sequence& s) const {
+    return has_few_rows(s.request) ? tiling.few_cost : tiling.many_cost;
   }
 
   // Calls visit(piece) for each piece of a part in turn. It ends early unless `may_go_on()`, which
@@ -110,7 +89,7 @@ struct Work {
     for (int request = start.request; request < batch.requests && at < start.share; ++request) {
       if (request > start.request && !may_go_on()) return;
       const Sequence sequence = request > start.request ? batch.sequence(request) : start.sequence;
-      for (; head < results.q.cache_heads && at < start.share;
+      for (; head < start.first_head + band_heads && at < start.share;
            head += 1 << head_bits_of(sequence)) {
         // An item in fixed pieces takes a turn for each, so that little is kept across a visit.
         for (int rank = 0; row < rows_of(sequence) && at < start.share;) {
@@ -134,7 +113,7 @@ struct Work {
         }
         row = 0;
       }
-      head = 0;
+      head = start.first_head;
     }
   }
 
@@ -192,28 +171,6 @@ struct Work {
   }
 
  private:
-  struct Cost {
-    int64_t of_heads;  // of the items of one set of cache heads
-    int head_bits, sets;
-    bool several;  // items in a set
-    Sequence sequence;
-
-    FMLA_DEVICE int64_t total() const { return of_heads * sets; }
-  };
-
-  FMLA_DEVICE int head_bits_of(const Sequence& s) const {
-    return has_few_rows(s.request) ? tiling.head_bits : rows_of(s) <= tiling.pair_rows;
-  }
-
-  FMLA_DEVICE const Divisor& tile_cost(const Sequence& s) const {
-    return has_few_rows(s.request) ? tiling.few_cost : tiling.many_cost;
-  }
-
-  FMLA_DEVICE int item_cost(const Sequence& s, int first_row) const {
-    const Piece whole = whole_item(s, 0, first_row);
-    return tiling.item_cost + (whole.end_tile - whole.begin_tile) * tile_cost(s).value;
-  }
-
   // Narrows a whole item to its first fixed piece, from `rank` on, that begins among the tiles
   // `owned`. Returns whether there is one, and leaves in `rank` the next to try, or 0 if none.
   FMLA_DEVICE bool take_cut(Piece& piece, Span owned, int first_slot, int& rank) const {
@@ -225,27 +182,6 @@ struct Work {
     if (pieces > 1) piece.slot = first_slot + rank;
     rank = end < owned.end ? rank + 1 : 0;
     return begin < owned.end;
-  }
-
-  FMLA_DEVICE Cost cost_of(const Sequence& s) const {
-    const int rows = rows_of(s), block = 1 << tiling.row_bits;
-    Cost cost{rows > 0 ? item_cost(s, 0) : 0, head_bits_of(s),
-              results.q.cache_heads >> head_bits_of(s), rows > block, s};
-#pragma unroll 4
-    for (int row = block; row < rows; row += block) cost.of_heads += item_cost(s, row);
-    return cost;
-  }
-
-  // Moves from a head's first item to the one that holds `begin`.
-  FMLA_DEVICE void skip_rows(PartStart& start, int64_t begin) const {
-    const Sequence& s = start.sequence;
-    const int rows = rows_of(s), block = 1 << tiling.row_bits;
-    int64_t end = start.position;
-#pragma unroll 4
-    for (int row = 0; row < rows; row += block) {
-      end += item_cost(s, row);
-      if (end <= begin) start.position = end, start.first_row = row + block;
-    }
   }
 
   // How many of an item's tiles start less than `distance` after its first.

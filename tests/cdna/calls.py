@@ -22,6 +22,7 @@ from ..quantized_cases import make_quantized, make_ragged
 from ..sparse_cases import Prefill, make_sparse
 from ..storage import PACKED
 from ..test_merge import assert_merged, make_states
+from ..test_paged_native import check_prefills
 from ..test_paged_writers import check_token_scales, check_writer
 from ..test_schedule import check_plan
 from . import gpu, kernel
@@ -185,6 +186,7 @@ _NATIVE = {
     "sparse-bf16": partial(sparse, "bf16"),
     "sparse-v4_fnuz": partial(sparse, "v4_fnuz"),
     "prefill-v32": partial(sparse, "v32", call=Prefill),
+    "paged-prefills": partial(check_prefills, CPU, [9, 45, 0, 5]),
     "every-call": every_call,
 }
 _TRITON = {

@@ -19,7 +19,7 @@ _LOGIC = {
     "xnor": lambda a, b: ~(a ^ b),
 }
 # SCC tells whether the result is not zero.
-_TESTED = _LOGIC | {"not": operator.invert, "abs": abs}
+_TESTED = _LOGIC | {"not": operator.invert, "abs": abs, "bcnt1_i32": int.bit_count}
 # SCC tells whether the result did not fit.
 _SUMS = {
     "add": lambda a, b, carry: a + b,
@@ -34,6 +34,7 @@ _PLAIN = {
     "mul": operator.mul,
     "mul_hi": lambda a, b: a * b >> 32,
     "brev": lambda a: int(f"{a:032b}"[::-1], 2),
+    "ff1_i32": lambda a: (a & -a).bit_length() - 1,
     "bfm": lambda width, offset: (1 << width % 32) - 1 << offset % 32,
 }
 _TYPE = "_([biu](?:32|64))"

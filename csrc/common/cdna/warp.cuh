@@ -44,6 +44,8 @@ FMLA_DEVICE T uniform(T value) {
 FMLA_DEVICE int warp_id() { return uniform<int>(threadIdx.x / kWarpSize); }
 FMLA_DEVICE uint64_t lanes_where(bool condition) { return __builtin_amdgcn_ballot_w64(condition); }
 FMLA_DEVICE bool any_lane(bool condition) { return lanes_where(condition) != 0; }
+FMLA_DEVICE int count_lanes(uint64_t lanes) { return __builtin_popcountll(lanes); }
+FMLA_DEVICE int first_lane(uint64_t lanes) { return __builtin_ctzll(lanes); }
 
 // Combines the values of the lanes that differ only in the bits from kLeast to below kEnd.
 template <int kLeast = 1, int kEnd = kWarpSize, class T, class Combine>

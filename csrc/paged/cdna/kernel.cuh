@@ -9,6 +9,7 @@
 #include "common/cdna_loop/attention.cuh"
 #include "common/cdna_loop/queries.cuh"
 #include "paged/cdna/runs.cuh"
+#include "paged/finder.cuh"
 #include "paged/scores.cuh"
 
 namespace fmla {
@@ -258,8 +259,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   memory.arguments.template fill<kBlockThreads>();
   __syncthreads();
   const Work& work = memory.arguments.get().work;
-  work.find(blockIdx.x, memory.start, memory.cost_sums,
-            [&](int request) { return work.batch.sequence(request); });
+  PartFinder(work).find(blockIdx.x, memory.start, memory.cost_sums,
+                        [&](int request) { return work.batch.sequence(request); });
   __syncthreads();
   if (threadIdx.x == 0) work.record_split(blockIdx.x, memory.start);
   work.walk(

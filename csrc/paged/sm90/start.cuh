@@ -3,7 +3,7 @@
 // The guess is checked before the first piece is posted.
 #pragma once
 
-#include "paged/work.cuh"
+#include "paged/finder.cuh"
 
 namespace fmla::paged {
 
@@ -19,8 +19,9 @@ class Start {
     } else if (own_request() < work.batch.requests) {
       own = work.batch.sequence<true>(own_request());
     }
-    work.find(blockIdx.x, starts_[0], warp_sums_,
-              [&](int request) { return is_guessed(work) ? own : work.batch.sequence(request); });
+    PartFinder(work).find(blockIdx.x, starts_[0], warp_sums_, [&](int request) {
+      return is_guessed(work) ? own : work.batch.sequence(request);
+    });
     return own;
   }
 
@@ -32,8 +33,8 @@ class Start {
                                            differ(guessed, work.batch.sequence(own_request())));
     }
     if (wrong) {
-      work.find(blockIdx.x, starts_[1], warp_sums_,
-                [&](int request) { return work.batch.sequence(request); });
+      PartFinder(work).find(blockIdx.x, starts_[1], warp_sums_,
+                            [&](int request) { return work.batch.sequence(request); });
       sync_team<kGroupWarps>();
     }
     if (own_request() == 0) right_ = wrong, checked_.arrive_if(true);
