@@ -10,6 +10,7 @@ from .cases import each, random_lengths
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
+globaltimer = pytest.importorskip("triton.language.extra.cuda").globaltimer
 
 STALE = {
     "zeros": torch.zeros_like,
@@ -22,8 +23,10 @@ STALE = {
 @triton.jit
 def write_late(targets, sources, counts):
     tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
-    for _ in range(50):
-        tl.inline_asm_elementwise("nanosleep.u32 1000000;", "=r", [], tl.int32, False, 1)
+    now = globaltimer()
+    end = now + 1_000_000
+    while now < end:
+        now = globaltimer()
     for i in tl.static_range(len(targets)):
         for first in range(0, tl.load(counts + i), 128):
             at = first + tl.arange(0, 128)
@@ -41,20 +44,26 @@ def test_lists_that_are_written_after_the_call_has_started(
     if torch.version.hip or torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("launches do not overlap")
     call = make(gpu_backend.device, [1500, *random_lengths(requests - 1, 400)], h_q=h_q)
-    call.check()  # loads the kernels, which would synchronise
     lists = tuple(x for x in call.lists().values() if x.is_contiguous())
     truths = tuple(x.clone() for x in lists)
     counts = torch.tensor([x.numel() for x in lists], device=gpu_backend.device)
-    launch, delayed = backends._launch, []
+    write_late[(1,)](lists, truths, counts)  # kernels cannot be loaded in a capture
+    call.check()
+    launch, graphs = backends._launch, []
 
     def launch_too_early(name, params):
+        """Only in a graph is the early start certain."""
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graphs[-1].capture_begin()
+            write_late[(1,)](lists, truths, counts)
+            launch(name, params)
+            graphs[-1].capture_end()
         for x in lists:
             x.copy_(STALE[stale](x))
-        write_late[(1,)](lists, truths, counts)
-        delayed.append(params)
-        launch(name, params)
+        graphs[-1].replay()
 
     monkeypatch.setattr(backends, "_launch", launch_too_early)
     repeats._prepared.clear()
-    call.check()
-    assert delayed
+    call.check(call.call())  # a poisoned allocation would put another kernel between the two
+    assert graphs
