@@ -205,6 +205,8 @@ def _paged_tiles(height: int, keys: Keys, arch: str) -> Tiles:
     roomy = arch == "sm90" if tall else pipelined and target.shared_bytes > 128 * _KIB
     step_bytes = 64 * _KIB // programs if roomy else 16 * _KIB
     tokens = next(tokens for tokens in (64, 32, 16) if tokens * token_bytes <= step_bytes)
+    if tall and token_bytes == 512 and arch in ("sm80", "sm90"):
+        tokens //= 2  # or registers spill
     # Two steps are in flight. A lone program's are so long that there is room for only one.
     stages = 1 if not pipelined else 2 if programs == 1 and roomy else 3
     return Tiles(height, tokens, 8 // programs, stages, programs)
