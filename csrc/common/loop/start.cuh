@@ -22,7 +22,7 @@ FMLA_DEVICE Share share_of_few(const DividedSharing& sharing, int part, Cost cos
   const int total = from_lane(end, kWarpSize - 1), share = share_of(total, sharing.by_parts);
   const auto place = [&](int index) {
     const int position = min(index * share, total);
-    const int request = __popc(lanes_where(exists && end <= position));
+    const int request = count_lanes(lanes_where(exists && end <= position));
     const int start = max_over_warp(end <= position ? end : 0);
     return PlacedCut{cut_at(request, position - start, sharing.request_cost), start};
   };

@@ -214,11 +214,11 @@ struct Columns {
   // The lanes of a run's tokens share its channels. Its present tokens are consecutive.
   static FMLA_DEVICE void copy_runs(const Source& source, uint32_t tile, int first_row, Slot slot,
                                     uint32_t present) {
-    const int first_channel = lane_id() % kRunTokens, first_lane = lane_id() - first_channel;
-    const uint32_t in_run = present >> first_lane & ((1 << kRunTokens) - 1);
-    const int skipped = in_run ? __ffs(in_run) - 1 : 0, end = 32 - __clz(in_run);
-    const int run = (first_row + first_lane) / kRunTokens;
-    slot.page = from_lane(slot.page, first_lane + skipped), slot.place /= kRunTokens;
+    const int first_channel = lane_id() % kRunTokens, run_lane = lane_id() - first_channel;
+    const uint32_t in_run = present >> run_lane & ((1 << kRunTokens) - 1);
+    const int skipped = in_run ? first_lane(in_run) : 0, end = 32 - __clz(in_run);
+    const int run = (first_row + run_lane) / kRunTokens;
+    slot.page = from_lane(slot.page, run_lane + skipped), slot.place /= kRunTokens;
     const std::byte* const channels = slot.in(source.pages);
 #pragma unroll 2
     for (int on = 0; on < kChannels; on += kRunTokens) {

@@ -39,6 +39,7 @@ class Sums {
     const float factor = args.scoring.value_factor(piece.item.first_head + seat.head);
     for (RunningSoftmax& row : softmax) row.sum = sum_over_row(row.sum);
     const bool shared_rows = apart < warps;
+    // Not a vote, whose predicate the widest kernels would spill.
     int halves = uniform(piece.item.rows > 8 ? 2 : 1), first_half = 0;
     if (!Shape::kCrowded && shared_rows && halves == 2) {
       // Two such warps trade, so that each is left with 8 of the rows.
