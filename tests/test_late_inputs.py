@@ -52,7 +52,7 @@ def test_lists_that_are_written_after_the_call_has_started(
     launch, graphs = backends._launch, []
 
     def launch_too_early(name, params):
-        """Only in a graph is the early start certain."""
+        """In a graph, so that the host's pace plays no part."""
         graphs.append(torch.cuda.CUDAGraph())
         with torch.cuda.stream(torch.cuda.Stream()):
             graphs[-1].capture_begin()
