@@ -9,7 +9,6 @@ namespace {
 constexpr int kReadCost = 4, kItemCost = 20;
 constexpr int kLeastShare = 3 * kReadCost, kMostWhole = 6 * kReadCost;
 constexpr int kMostPieces = 20;  // of an item with several heads
-constexpr int kFewRows = 2 * kWarpRows;
 constexpr int kMostBands = 8, kLeastBandedTokens = 1024;
 
 // Several heads in an item change the order of sums, so a call that may not split has one.

@@ -26,7 +26,7 @@ class Attender {
     const Seat seat(args_.work, piece_.item, warp_);
     const bool few = !Products::kByGroup && (Shape::kGroupProducts || seat.few);
     const bool idle = !Products::kByGroup && seat.first_row >= piece_.item.rows;
-    const bool halves = Shape::kRows > 64 && !few && piece_.item.rows <= seat.group_rows();
+    const bool halves = Shape::kTileSteps > 1 && !few && piece_.item.rows <= seat.group_rows();
     const int rows = few ? kTokens : halves ? Shape::kRows / 2 : Shape::kRows;
     const int first_row = uniform(few ? (seat.head << piece_.token_bits) +
                                             (warp_ % kGroupWarps >> piece_.item.head_bits) * kTokens
@@ -36,10 +36,7 @@ class Attender {
     // Bit 0 for the even tiles, and bit 1 for the odd.
     const int turns = uniform(idle ? 0 : seat.alternates && !halves ? 1 << warp_ / kGroupWarps : 3);
     const int end = uniform(piece_.end_tile);
-    const auto is_due = [&](int tile) {  // the widest loop has no register for `end`
-      return Shape::kValueChannels > 192 ? any_lane(tile < piece_.end_tile) : tile < end;
-    };
-    for (int tile = uniform(piece_.begin_tile); is_due(tile); ++tile) {
+    for (int tile = uniform(piece_.begin_tile); tile < end; ++tile) {
       memory_.stages.wait_for_contents(stage);
       if (turns >> (tile & 1) & 1) {
         if (Products::kByGroup && !Shape::kEncoded &&
@@ -49,8 +46,8 @@ class Attender {
 #pragma unroll 1
         for (int row = first_row; row < end_row; row += kTokens) {
           step(stage.entry(), tile, row);
-          if constexpr (Products::kByGroup && Shape::kRows > 64) {
-            if (tile + 1 == end && any_lane(is_last_step(piece_, tile, row))) break;
+          if constexpr (Products::kByGroup && Shape::kTileSteps > 1) {
+            if (tile + 1 == end && any_lane(is_last_step<Shape>(piece_, tile, row))) break;
           }
         }
       }
@@ -134,14 +131,8 @@ class Attender {
       if (memory_.notes[stage].impossible) sums_.softmax[h].sum = kNan;
     }
     if (scoring_.slopes.data) {
-      const auto slope = [&](int h) {
-        if constexpr (QueryRows<Shape>::kHoldsSlopes) return queries_.slopes[h];
-        const Item& item = piece_.item;
-        return scoring_.slope(
-            item.row(args_.work.results.group, item.index(seat.head, seat.row(h))));
-      };
-      const float slopes[] = {slope(0), slope(1)};
-      for_each(s, [&](float& x, int h, int on) { x -= slopes[h] * fabsf(distances[h] - on); });
+      for_each(
+          s, [&](float& x, int h, int on) { x -= queries_.slopes[h] * fabsf(distances[h] - on); });
     }
     for_each(s, [&](float& x, int h, int on) { x = seen[h] >> on & 1 ? x : -kInfinity; });
   }

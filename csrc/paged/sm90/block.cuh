@@ -16,7 +16,7 @@ namespace fmla::paged {
 constexpr int kCopiers = kGroupWarps - 1, kAttenders = 2 * kGroupWarps;
 constexpr int kWarps = kGroupWarps + kAttenders;                     // without wideners
 constexpr int kWarpRows = 16, kGroupRows = kGroupWarps * kWarpRows;  // query rows
-constexpr int kGroupTokens = 64;  // in a step of warpgroup products
+constexpr int kFewRows = 2 * kWarpRows;  // of a request, for which warps multiply by themselves
 constexpr int kPostedPieces = 4;
 
 // A tile is four units of rows, so that each warp of a warpgroup can take one. A unit has at least
@@ -24,7 +24,7 @@ constexpr int kPostedPieces = 4;
 constexpr int tile_rows(int key_bytes) { return key_bytes > kLineBytes ? 64 : 128; }
 
 template <class Number_, int kKeys, int kValues, template <int, int, int> class KeyLayout = Rows,
-          template <int, int, int> class ValueLayout = Rows>
+          template <int, int, int> class ValueLayout = Rows, bool kManyRows = true>
 struct Shape {
   using Number = Number_;  // of the cache
   static constexpr bool kEncoded = std::is_same_v<Number, E4m3> || std::is_same_v<Number, Int8>;
@@ -36,23 +36,29 @@ struct Shape {
   using Values = ValueLayout<kRows, kValues, kNumberBytes>;
   static constexpr int kKeyBytes = kRows * whole_lines(kKeys * kNumberBytes);
   static constexpr int kValueBytes = kRows * whole_lines(kValues * kNumberBytes);
-
-  // Over an 8-bit cache these need wideners, for which the widest sums leave no registers.
-  static constexpr bool kGroupProducts = !Values::kAlongTokens && (!kEncoded || kValues <= 128);
-  static constexpr bool kWidens = kEncoded && kGroupProducts;
-  static constexpr int kThreads = (kWarps + kWidens * kGroupWarps) * kWarpSize;
   // The sums of 16 channels are those of the even ones, then those of the odd ones.
   static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
-  // The widest queries and sums leave few registers for anything else.
-  static constexpr bool kCrowded = kValues > 128;
+
+  static constexpr bool kGroupProducts = kManyRows && !Values::kAlongTokens;
+  static constexpr bool kWidens = kEncoded && kGroupProducts;
+  static constexpr int kThreads = (kWarps + kWidens * kGroupWarps) * kWarpSize;
   static constexpr int kAttenderRegisters = (kValues > 64 ? 224 : 208) - (kWidens ? 16 : 0);
   static constexpr int kWidenerRegisters = kWidens ? 40 : 0;
-  // Two steps of widened keys and values share the exchange's room if they fit. Otherwise the keys
-  // take that of spare tiles.
-  static constexpr int kTileBytes = kKeyBytes + kValueBytes;
-  static constexpr int kSpareTiles =
-      kWidens && kValues > 64 ? 2 * kGroupTokens * (2 * kKeys) / kTileBytes : 0;
-  static constexpr int kStages = (kEncoded ? 168 : 192) * 1024 / kTileBytes - kSpareTiles;
+
+  // The widest sums leave few registers, so some channels of the queries lie in shared memory.
+  static constexpr bool kCrowded = kValues > 128;
+  static constexpr int kParkedChannels = kWidens && kValues > 192 ? 192 : kCrowded ? 128 : 0;
+  static constexpr int kGroupTokens = kCrowded ? 32 : 64;  // in a step of warpgroup products
+  static constexpr int kTileSteps = kRows / kGroupTokens;
+
+  // Each attender has shared memory of its own. Two widened steps overlap it, unless it has
+  // queries.
+  static constexpr int kOwnBytes = kWarpRows * std::max(kParkedChannels, 128) * 2;
+  static constexpr int kWideBytes = kWidens ? 2 * kGroupTokens * (kKeys + kValues) * 2 : 0;
+  static constexpr int kRoomBytes =
+      kCrowded ? kAttenders * kOwnBytes + kWideBytes : std::max(kAttenders * kOwnBytes, kWideBytes);
+  static constexpr int kStages =
+      ((kEncoded ? 222 : 224) * 1024 - kRoomBytes) / (kKeyBytes + kValueBytes);
   static_assert(kStages >= kCopiers, "or a copier could miss a whole phase of a stage");
 };
 
@@ -133,10 +139,11 @@ struct PieceQueue : Ring<kPostedPieces> {
 
 // Where attenders that have the same query rows pass on their sums, 8 rows at a time. A place has
 // room for 128 channels, and more run on into the next. At other times each warp has its own.
+template <class Shape>
 struct Exchange {
   static constexpr int kPlacePairs = 128 / 8;
 
-  float2 posted[kAttenders * kPlacePairs][kWarpSize];
+  float2 posted[Shape::kRoomBytes / sizeof(float2) / kWarpSize][kWarpSize];
   float4 statistics[kAttenders][8];  // of a row: max, sum and unit
 
   FMLA_DEVICE float2& pair(int place, int index) {
@@ -144,7 +151,7 @@ struct Exchange {
   }
 
   FMLA_DEVICE uint32_t own(int warp) const {
-    return shared_address(posted) + warp * (sizeof(posted) / kAttenders);
+    return shared_address(posted) + warp * Shape::kOwnBytes;
   }
 };
 
@@ -158,8 +165,8 @@ struct Memory {
   };
   using Stages = Ring<Shape::kStages>;
 
-  Tile tiles[Shape::kStages + Shape::kSpareTiles];
-  Exchange exchange;
+  Tile tiles[Shape::kStages];
+  Exchange<Shape> exchange;
   TokenScales scales[Shape::kStages];
   TileNote notes[Shape::kStages];
   uint32_t present[Shape::kStages][Shape::kRows / 32];  // a bit a row. Absent values are zeros
@@ -177,8 +184,9 @@ FMLA_DEVICE int token_at(const Piece& piece, int tile, uint32_t row) {
 }
 
 // Whether no row sees anything after the step of warpgroup products that begins at `row`.
+template <class Shape>
 FMLA_DEVICE bool is_last_step(const Piece& piece, int tile, uint32_t row) {
-  return token_at(piece, tile, row) + kGroupTokens >= piece.seen.end;
+  return token_at(piece, tile, row) + Shape::kGroupTokens >= piece.seen.end;
 }
 
 }  // namespace fmla::paged

@@ -167,11 +167,11 @@ class Copier {
       if (elect_lane()) landed().arrive_expecting(sizeof(memory_.tiles[0]));
       const uint32_t values = shared_address(memory_.tiles[stage_.entry()].values);
 #pragma unroll 1
-      for (int row = fresh_lane_id(); row < Shape::kRows; row += kWarpSize) {
-        const int token = token_at(piece, tile, row);
+      for (int first = 0; first < Shape::kRows; first += kWarpSize) {
+        const int row = first + fresh_lane_id(), token = token_at(piece, tile, row);
         const bool seen = (token >= piece.seen.begin) & (token < piece.seen.end);
         const uint32_t present = lanes_where(seen);
-        if (lane_id() == 0) memory_.present[stage_.entry()][row / kWarpSize] = present;
+        if (lane_id() == 0) memory_.present[stage_.entry()][first / kWarpSize] = present;
         landed().wait(0);
         if (seen) continue;
 #pragma unroll 1

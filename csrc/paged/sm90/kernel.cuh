@@ -52,6 +52,7 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
     if (!more) return;
     if (Shape::kCrowded) load();
     queries.convert(args.work.results.q.dtype);
+    queries.park(memory.exchange.own(warp));
     const auto run = [&]<class Products>(const Products& products) {
       Attender<Shape, Products>(args, memory, piece, warp, queries, sums, products).run(stage);
     };
@@ -61,7 +62,7 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
         continue;
       }
     }
-    run(WarpProducts<Shape>(queries));
+    run(WarpProducts<Shape>(queries, memory.exchange.own(warp)));
   }
 }
 
@@ -166,7 +167,13 @@ void launch_widths(const PagedAttentionParams& p, Stream stream) {
   if (has(64, 64)) return launch_shape<Shape<Number, 64, 64>>(p, stream);
   if (has(192, 128)) return launch_shape<Shape<Number, 192, 128>>(p, stream);
   if (has(192, 192)) return launch_shape<Shape<Number, 192, 192>>(p, stream);
-  if (has(256, 256)) return launch_shape<Shape<Number, 256, 256>>(p, stream);
+  if (has(256, 256)) {
+    // Wideners take the room of two tiles here, so a call with only few rows goes without them.
+    using Any = Shape<Number, 256, 256>;
+    using Few = Shape<Number, 256, 256, Rows, Rows, !Any::kWidens>;
+    const bool few = p.q.queries * p.q.group <= kFewRows;
+    return few ? launch_shape<Few>(p, stream) : launch_shape<Any>(p, stream);
+  }
   launch_layouts<Number>(p, stream);
 }
 

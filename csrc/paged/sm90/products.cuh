@@ -23,7 +23,8 @@ class WarpProducts {
   static constexpr int kTokens = Shape::kUnitRows, kSteps = kTokens / kStepTokens;
   static constexpr bool kTokensInFours = Shape::kEncoded && Values::kAlongTokens;
 
-  FMLA_DEVICE explicit WarpProducts(QueryRows<Shape>& queries) : q_(queries.steps) {}
+  FMLA_DEVICE WarpProducts(const QueryRows<Shape>& queries, uint32_t room)
+      : q_(queries), room_(room) {}
 
   // The token of column 8 * j + 2 * t + e.
   static FMLA_DEVICE int token(int j, int t, int e) {
@@ -31,25 +32,27 @@ class WarpProducts {
   }
 
   FMLA_DEVICE void score(float (&s)[kTokens / 2], uint32_t keys, int row) const {
-    const uint32_t lane = own_lane();
+    const uint32_t lane = lane_id();
     const uint32_t first =
         keys + Keys::offset(row + token(lane / 16, lane % 8 / 2, lane % 2), lane / 8 % 2);
 #pragma unroll
     for (float& x : s) x = 0;
 #pragma unroll
     for (int run = 0; run < Keys::kRuns; run += 2) {
+      const uint4 q = q_.fetch(room_, Shape::kEncoded ? run : run / 2);
+      const uint4 next_q = Shape::kEncoded ? q_.fetch(room_, run + 1) : q;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const uint4 m = load_matrices(Keys::runs_on(first, run) + step * Keys::kStepBytes);
         float* const sums = s + 8 * step;
         if constexpr (Shape::kEncoded) {
-          multiply_in_warp<Element>(sums, q_[run], widen(m.x));
-          multiply_in_warp<Element>(sums + 4, q_[run], widen(m.z));
-          multiply_in_warp<Element>(sums, q_[run + 1], widen(m.y));
-          multiply_in_warp<Element>(sums + 4, q_[run + 1], widen(m.w));
+          multiply_in_warp<Element>(sums, q, widen(m.x));
+          multiply_in_warp<Element>(sums + 4, q, widen(m.z));
+          multiply_in_warp<Element>(sums, next_q, widen(m.y));
+          multiply_in_warp<Element>(sums + 4, next_q, widen(m.w));
         } else {
-          multiply_in_warp<Element>(sums, q_[run / 2], {m.x, m.y});
-          multiply_in_warp<Element>(sums + 4, q_[run / 2], {m.z, m.w});
+          multiply_in_warp<Element>(sums, q, {m.x, m.y});
+          multiply_in_warp<Element>(sums + 4, q, {m.z, m.w});
         }
       }
     }
@@ -65,7 +68,6 @@ class WarpProducts {
   }
 
  private:
-  static FMLA_DEVICE uint32_t own_lane() { return Shape::kCrowded ? fresh_lane_id() : lane_id(); }
   static FMLA_DEVICE uint2 widen(uint32_t codes) { return Shape::Number::widen(codes); }
 
   static FMLA_DEVICE float* sums_of(Sums<Shape>& o, int column) {
@@ -73,7 +75,7 @@ class WarpProducts {
   }
 
   static FMLA_DEVICE void add_rows(Sums<Shape>& o, uint4 (&p)[kSteps], uint32_t values, int row) {
-    const uint32_t lane = own_lane();
+    const uint32_t lane = lane_id();
     const uint32_t first = values + Values::offset(row + lane % 16, lane / 16);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -118,7 +120,8 @@ class WarpProducts {
     }
   }
 
-  const uint4 (&q_)[QueryRows<Shape>::kSteps];
+  const QueryRows<Shape>& q_;
+  const uint32_t room_;  // the warp's own shared memory
 };
 
 // The four warps of a warpgroup multiply together. Where registers are short they take fewer tokens
@@ -128,31 +131,20 @@ class GroupProducts {
  public:
   using Element = typename Shape::Element;
   static constexpr bool kByGroup = true;
-  static constexpr int kTokens = Shape::kCrowded ? 32 : kGroupTokens,
-                       kSteps = kTokens / kStepTokens;
+  static constexpr int kTokens = Shape::kGroupTokens, kSteps = kTokens / kStepTokens;
 
   // `widened` counts the steps that the wideners have had, and this piece's are added.
   FMLA_DEVICE GroupProducts(QueryRows<Shape>& queries, Memory<Shape>& memory, const Piece& piece,
                             int warp, uint32_t& widened)
       : q_(queries.steps), memory_(memory), room_(memory.exchange.own(warp - warp % kGroupWarps)) {
     if constexpr (Shape::kWidens) {
-      const int turn = warp / kGroupWarps ^ (Wide::kTileSteps > 1 ? 0 : piece.begin_tile & 1);
+      const int turn = warp / kGroupWarps ^ (Shape::kTileSteps > 1 ? 0 : piece.begin_tile & 1);
       stride_ = uniform(Wide::is_shared(piece) ? 1 : 2);
       at_ = Steps::Cursor(widened + uniform(stride_ > 1 ? turn : 0));
       widened += Wide::steps(piece);
       Wide::begin_piece();
     }
-    if constexpr (kHeldSteps < kQuerySteps) {
-      const uint32_t row = lane_id() % kWarpRows;
-      const uint32_t first = memory.exchange.own(warp) + row / 8 * kParkedBytes +
-                             Parked::offset(row % 8, lane_id() / kWarpRows);
-#pragma unroll
-      for (int step = kHeldSteps; step < kQuerySteps; ++step) {
-        store_matrices(Parked::runs_on(first, 2 * (step - kHeldSteps)), q_[step]);
-      }
-      fence_for_async_units();
-      sync_attenders();
-    }
+    if constexpr (kHeldSteps < kQuerySteps) fence_for_async_units(), sync_attenders();
   }
 
   static FMLA_DEVICE int token(int j, int t, int e) { return 8 * j + 2 * t + e; }
@@ -161,7 +153,7 @@ class GroupProducts {
     if constexpr (Shape::kWidens) memory_.wide_keys.wait_for_contents(at_);
     const auto first = Operand<Major::kInner>::at(
         Shape::kWidens ? Wide::keys(memory_, at_) : keys + row * kLineBytes, 8 * kLineBytes);
-    const auto parked = Operand<Major::kInner>::at(room_, kParkedBytes);
+    const auto parked = Operand<Major::kInner>::at(room_, Queries::kParkedBytes);
     pin(s);
     begin_products();
     multiply<Element, false>(s, q_[0], first);
@@ -171,7 +163,8 @@ class GroupProducts {
       if (step < kHeldSteps) {
         multiply<Element>(s, q_[step], channels);
       } else {
-        multiply<Element>(s, parked + Parked::runs_on(0, 2 * (step - kHeldSteps)), channels);
+        multiply<Element>(s, parked + Queries::Parked::runs_on(0, 2 * (step - kHeldSteps)),
+                          channels);
       }
     }
     commit_products();
@@ -203,10 +196,8 @@ class GroupProducts {
   using Wide = Widened<Shape>;
   using Keys = std::conditional_t<Shape::kWidens, typename Wide::Keys, typename Shape::Keys>;
   using Values = std::conditional_t<Shape::kWidens, typename Wide::Values, typename Shape::Values>;
-  using Parked = Rows<8, 128, 2>;  // a warp has room for two
-  static constexpr int kParkedBytes = 8 * Parked::kRowBytes;
-  static constexpr int kQuerySteps = QueryRows<Shape>::kSteps;
-  static constexpr int kHeldSteps = kQuerySteps - (Shape::kCrowded ? Parked::kRuns / 2 : 0);
+  using Queries = QueryRows<Shape>;
+  static constexpr int kQuerySteps = Queries::kSteps, kHeldSteps = Queries::kHeldSteps;
 
   // A warpgroup that has a step to itself arrives for the other too.
   FMLA_DEVICE void release(Steps& ring) const {

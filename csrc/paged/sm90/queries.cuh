@@ -9,11 +9,15 @@ template <class Shape>
 class QueryRows {
  public:
   static constexpr int kSteps = Shape::kKeyChannels / 16;
+  // Where registers are short, the last channels lie in the warp's own shared memory: 8 rows, and
+  // then the other 8.
+  using Parked = Rows<8, Shape::kParkedChannels, 2>;
+  static constexpr int kParkedBytes = 8 * Parked::kRowBytes;
+  static constexpr int kHeldSteps = kSteps - Parked::kRuns / 2;
 
   uint4 steps[kSteps];
   float factors[2];  // from products to scores
   float slopes[2];
-  static constexpr bool kHoldsSlopes = !(Shape::kEncoded && Shape::kCrowded);  // as registers allow
 
   // Starts the loads. Over an 8-bit cache a lane takes four neighbouring channels of each 16.
   FMLA_DEVICE void load(const Arguments& args, const Item& item, const Seat& seat) {
@@ -22,7 +26,7 @@ class QueryRows {
     const Row rows[] = {item.row(results.group, item.index(seat.head, seat.row(0))),
                         item.row(results.group, item.index(seat.head, seat.row(1)))};
     slopes[0] = slopes[1] = 0;
-    if (kHoldsSlopes && args.scoring.slopes.data) {
+    if (args.scoring.slopes.data) {
       slopes[0] = args.scoring.slope(rows[0]), slopes[1] = args.scoring.slope(rows[1]);
     }
 #pragma unroll
@@ -46,7 +50,24 @@ class QueryRows {
     }
   }
 
+  FMLA_DEVICE void park(uint32_t room) const {
+#pragma unroll
+    for (int step = kHeldSteps; step < kSteps; ++step)
+      store_matrices(parked(room, step), steps[step]);
+    if (kHeldSteps < kSteps) sync_warp();
+  }
+
+  FMLA_DEVICE uint4 fetch(uint32_t room, int step) const {
+    return step < kHeldSteps ? steps[step] : load_matrices(parked(room, step));
+  }
+
  private:
+  static FMLA_DEVICE uint32_t parked(uint32_t room, int step) {
+    const uint32_t row = lane_id() % kWarpRows;
+    const uint32_t first = row / 8 * kParkedBytes + Parked::offset(row % 8, lane_id() / kWarpRows);
+    return Parked::runs_on(room + first, 2 * (step - kHeldSteps));
+  }
+
   FMLA_DEVICE uint32_t& first_pair(int step, int h) { return h ? steps[step].y : steps[step].x; }
   FMLA_DEVICE uint32_t& second_pair(int step, int h) { return h ? steps[step].w : steps[step].z; }
 

@@ -32,7 +32,7 @@ class Start {
       wrong = any_thread<2, kGroupThreads>(own_request() < work.batch.requests &&
                                            differ(guessed, work.batch.sequence(own_request())));
     }
-    if (wrong) {
+    if (any_lane(wrong)) {
       PartFinder(work).find(blockIdx.x, starts_[1], warp_sums_,
                             [&](int request) { return work.batch.sequence(request); });
       sync_team<kGroupWarps>();

@@ -28,7 +28,7 @@ class Sums {
   }
 
   // All the attenders call it.
-  FMLA_DEVICE void finish(const Arguments& args, Exchange& exchange, const Piece& shared,
+  FMLA_DEVICE void finish(const Arguments& args, Exchange<Shape>& exchange, const Piece& shared,
                           int warp) {
     const Piece piece = shared;
     const Seat seat(args.work, piece.item, warp);
@@ -66,14 +66,14 @@ class Sums {
       if (rank >= apart) continue;
       const RowTarget target(args.work.results, piece,
                              piece.item.index(seat.head, seat.row(first_half + h)));
-      scale(h, target.normaliser(softmax[h]) * factor * unit(h));
+      const float by = target.normaliser(softmax[h]) * factor * unit(h);
       if (target.live() && lane_id() % 4 == 0) target.store_statistics(softmax[h]);
       if (any_lane(piece.slot != Partials::kWhole)) {
-        store_piece(h, target);
+        store_piece(h, by, target);
       } else if (args.work.results.q.out_dtype == Dtype::kBfloat16) {
-        store_whole<Bfloat16>(h, target, exchange.own(warp));
+        store_whole<Bfloat16>(h, by, target, exchange.own(warp));
       } else {
-        store_whole<Float16>(h, target, exchange.own(warp));
+        store_whole<Float16>(h, by, target, exchange.own(warp));
       }
     }
   }
@@ -102,14 +102,14 @@ class Sums {
         0, [&](int pair, float& x, float& y) { swap(x, at(1, pair, 0)), swap(y, at(1, pair, 1)); });
   }
 
-  FMLA_DEVICE void post(int h, Exchange& exchange, int place) {
+  FMLA_DEVICE void post(int h, Exchange<Shape>& exchange, int place) {
     if (lane_id() % 4 == 0) {
       exchange.statistics[place][lane_id() / 4] = {softmax[h].max, softmax[h].sum, unit(h)};
     }
     for_each_pair(h, [&](int pair, float x, float y) { exchange.pair(place, pair) = {x, y}; });
   }
 
-  FMLA_DEVICE void take(int h, Exchange& exchange, int place) {
+  FMLA_DEVICE void take(int h, Exchange<Shape>& exchange, int place) {
     const float4 other = exchange.statistics[place][lane_id() / 4];
     const float own = softmax[h].raise(other.x) * unit(h), weight = softmax[h].weight_of(other.x);
     softmax[h].sum += weight * other.y, units[h] = 1;
@@ -121,38 +121,41 @@ class Sums {
   }
 
   // Channels 16 * i + 4 * t and the three after, where the columns are so ordered.
-  FMLA_DEVICE float4 four(int h, int i) {
-    return {at(h, 2 * i, 0), at(h, 2 * i + 1, 0), at(h, 2 * i, 1), at(h, 2 * i + 1, 1)};
+  FMLA_DEVICE float4 four(int h, int i, float by) {
+    return {at(h, 2 * i, 0) * by, at(h, 2 * i + 1, 0) * by, at(h, 2 * i, 1) * by,
+            at(h, 2 * i + 1, 1) * by};
   }
 
-  FMLA_DEVICE void store_piece(int h, const RowTarget& target) {
+  FMLA_DEVICE void store_piece(int h, float by, const RowTarget& target) {
     if (!target.live()) return;
     if constexpr (Shape::kChannelsInFours) {
       float4* const row = static_cast<float4*>(target.channels()) + lane_id() % 4;
 #pragma unroll
-      for (int i = 0; i < kPairs / 2; ++i) row[4 * i] = four(h, i);
+      for (int i = 0; i < kPairs / 2; ++i) row[4 * i] = four(h, i, by);
     } else {
       float2* const row = static_cast<float2*>(target.channels()) + lane_id() % 4;
-      for_each_pair(h, [&](int pair, float x, float y) { row[4 * pair] = {x, y}; });
+      for_each_pair(h, [&](int pair, float x, float y) { row[4 * pair] = {x * by, y * by}; });
     }
   }
 
   // Pairs go through the warp's own shared memory, to come out as 16 bytes for each lane.
   template <class Result>
-  FMLA_DEVICE void store_whole(int h, const RowTarget& target, uint32_t own) {
+  FMLA_DEVICE void store_whole(int h, float by, const RowTarget& target, uint32_t own) {
     const int lane = lane_id();
     if constexpr (Shape::kChannelsInFours) {
       uint2* const row = static_cast<uint2*>(target.channels()) + lane % 4;
 #pragma unroll
       for (int i = 0; i < kPairs / 2; ++i) {
-        const float4 x = four(h, i);
+        const float4 x = four(h, i, by);
         if (target.live()) row[4 * i] = {Result::pack(x.x, x.y), Result::pack(x.z, x.w)};
       }
     } else {
       const auto place = [&](int matrix, int g, int i) {
         return own + (i * kWarpSize + matrix * 8 + (g + 2 * matrix) % 8) * kRunBytes;
       };
-      const auto packed = [&](int pair) { return Result::pack(at(h, pair, 0), at(h, pair, 1)); };
+      const auto packed = [&](int pair) {
+        return Result::pack(at(h, pair, 0) * by, at(h, pair, 1) * by);
+      };
 #pragma unroll
       for (int i = 0; i < kPairs / 4; ++i) {
         store_matrices(place(lane / 8, lane % 8, i),

@@ -9,9 +9,8 @@ namespace fmla::paged {
 // Where widened steps lie. Keys and values have a ring each, since keys are free again sooner.
 template <class Shape>
 struct Widened {
-  static constexpr int kTileSteps = Shape::kRows / kGroupTokens;
-  using Keys = Rows<kGroupTokens, Shape::kKeyChannels, 2>;
-  using Values = Rows<kGroupTokens, Shape::kValueChannels, 2>;
+  using Keys = Rows<Shape::kGroupTokens, Shape::kKeyChannels, 2>;
+  using Values = Rows<Shape::kGroupTokens, Shape::kValueChannels, 2>;
 
   // The attenders and the wideners call it before a piece. The last one has then left the exchange
   // and the rings, so neither side can mistake a phase that it has skipped.
@@ -21,28 +20,19 @@ struct Widened {
   static FMLA_DEVICE bool is_shared(const Piece& piece) { return piece.item.rows > kGroupRows; }
 
   static FMLA_DEVICE int steps(const Piece& piece) {
-    const bool skips =
-        kTileSteps > 1 && is_shared(piece) && is_last_step(piece, piece.end_tile - 1, 0);
-    return uniform((piece.end_tile - piece.begin_tile) * kTileSteps - skips);
-  }
-
-  static FMLA_DEVICE uint32_t values(const Memory<Shape>& memory, Steps::Cursor at) {
-    return memory.exchange.own(0) + at.entry() * kValueBytes;
+    const bool skips = Shape::kTileSteps > 1 && is_shared(piece) &&
+                       is_last_step<Shape>(piece, piece.end_tile - 1, 0);
+    return uniform((piece.end_tile - piece.begin_tile) * Shape::kTileSteps - skips);
   }
 
   static FMLA_DEVICE uint32_t keys(const Memory<Shape>& memory, Steps::Cursor at) {
-    const uint32_t first = Shape::kSpareTiles ? shared_address(memory.tiles + Shape::kStages)
-                                              : memory.exchange.own(0) + 2 * kValueBytes;
-    return first + at.entry() * kKeyBytes;
+    constexpr int kFirst = Shape::kRoomBytes - Shape::kWideBytes;
+    return memory.exchange.own(0) + kFirst + at.entry() * (Shape::kWideBytes / 2);
   }
 
- private:
-  static constexpr int kKeyBytes = kGroupTokens * Keys::kRowBytes;
-  static constexpr int kValueBytes = kGroupTokens * Values::kRowBytes;
-  static constexpr int kSpare = Shape::kSpareTiles * Shape::kTileBytes;
-  static_assert(!Shape::kWidens ||
-                (2 * kKeyBytes <= kSpare || !kSpare) &&
-                    2 * (kValueBytes + (kSpare ? 0 : kKeyBytes)) <= sizeof(Exchange::posted));
+  static FMLA_DEVICE uint32_t values(const Memory<Shape>& memory, Steps::Cursor at) {
+    return keys(memory, at) + Shape::kGroupTokens * Keys::kRowBytes;
+  }
 };
 
 template <class Shape>
@@ -60,14 +50,14 @@ class Widener {
       const int steps = Wide::steps(piece);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, at.advance()) {
-        const uint32_t row = static_cast<uint32_t>(step) % Wide::kTileSteps * kGroupTokens;
+        const uint32_t row = static_cast<uint32_t>(step) % Shape::kTileSteps * Shape::kGroupTokens;
         memory.stages.wait_for_contents(stage);
         const uint32_t keys = shared_address(memory.tiles + stage.entry()) + row * kLineBytes;
         widen<typename Shape::Keys, typename Wide::Keys, false>(keys, Wide::keys(memory, at),
                                                                 memory.wide_keys, at);
         widen<typename Shape::Values, typename Wide::Values, true>(
             keys + Shape::kKeyBytes, Wide::values(memory, at), memory.wide_values, at);
-        if (row + kGroupTokens == Shape::kRows) stage.advance();
+        if (row + Shape::kGroupTokens == Shape::kRows) stage.advance();
       }
     }
   }
@@ -82,8 +72,8 @@ class Widener {
     const uint32_t row = threadIdx.x / kWarpSize % kGroupWarps * 8 + lane % 8;
     source += From::offset(row, lane / 8), target += To::offset(row, lane / 8);
     constexpr int kPassRows = 8 * kGroupWarps, kPassBytes = kPassRows * kLineBytes;
-    constexpr int kRowLoads = From::kRuns / 4, kLoads = kGroupTokens / kPassRows * kRowLoads;
-    constexpr int kAhead = std::min(kLoads, 4);  // as registers allow
+    constexpr int kRowLoads = From::kRuns / 4, kLoads = Shape::kGroupTokens / kPassRows * kRowLoads;
+    constexpr int kAhead = std::min(kLoads, Shape::kCrowded ? 2 : 4);  // as registers allow
     const auto load = [&](int i) {
       return load_matrices(From::runs_on(source, i % kRowLoads * 4) + i / kRowLoads * kPassBytes);
     };
