@@ -47,6 +47,9 @@ struct alignas(16) Floats {
   }
 };
 
+template <class Element>
+using StoredFor = std::conditional_t<std::is_same_v<Element, Bfloat16>, Halves, Floats>;
+
 // Which of the blocks that share a merge this is.
 struct Helper {
   int index, count;
@@ -60,7 +63,7 @@ struct Helper {
 // The pieces of a request of latent attention, as one block of the combine sees them.
 template <class Element>
 struct LatentPieces {
-  using Stored = std::conditional_t<std::is_same_v<Element, Bfloat16>, Halves, Floats>;
+  using Stored = StoredFor<Element>;
   const Results& r;
   SplitRecord record;
   Place place;
@@ -124,8 +127,9 @@ struct ListedPieces : LatentPieces<Element> {
 };
 
 // Likewise those of an item of paged attention, whose values have any width.
+template <class Element>
 struct ItemPieces {
-  using Stored = Floats;
+  using Stored = StoredFor<Element>;
   const ItemResults& r;
   ItemRecord record;
 
@@ -156,7 +160,12 @@ struct ItemPieces {
   FMLA_DEVICE float lse(uint32_t row) const { return r.piece_lse[row]; }
 
   FMLA_DEVICE Stored load(uint32_t row, uint32_t vector) const {
-    return reinterpret_cast<const Floats*>(r.pieces)[row * row_vectors() + vector];
+    const uint32_t at = row * row_vectors() + vector;
+    if constexpr (std::is_same_v<Stored, Halves>) {
+      return {reinterpret_cast<const uint4*>(r.pieces)[at], r.piece_units[row]};
+    } else {
+      return reinterpret_cast<const Floats*>(r.pieces)[at];
+    }
   }
 };
 
@@ -384,9 +393,9 @@ void launch_combine(const ItemResults& results, Stream stream) {
   if (results.cutting.most) runs = (results.parts - 1) / results.record_count + 1;
   const LaunchShape shape{.grid = dim3(results.record_count, runs), .threads = kThreads};
   if (results.q.out_dtype == Dtype::kBfloat16) {
-    launch<combine_kernel<Bfloat16, ItemPieces, ItemResults>>(shape, results, stream);
+    launch<combine_kernel<Bfloat16, ItemPieces<Bfloat16>, ItemResults>>(shape, results, stream);
   } else {
-    launch<combine_kernel<Float16, ItemPieces, ItemResults>>(shape, results, stream);
+    launch<combine_kernel<Float16, ItemPieces<Float16>, ItemResults>>(shape, results, stream);
   }
 }
 

@@ -31,7 +31,7 @@ struct ItemRecord {
 };
 
 // The query side of a launch, common to a main loop and its combine. Each part is one block, with
-// the two slots of Partials::slot. Pieces are float32, whatever the output.
+// the two slots of Partials::slot. Pieces are stored as those of Partials are.
 //
 // With a cutting, each cache head of each request has a record and `cutting.most` slots instead,
 // and a record's `first_part` is its first slot.
@@ -46,8 +46,9 @@ struct ItemResults {
   Cutting cutting;
   int parts, record_count;
   int slot_rows;                  // the most indices of an item
-  float* pieces = nullptr;        // [slot, index, channel], normalised without the sink
+  std::byte* pieces = nullptr;    // [slot, index, channel], normalised without the sink
   float* piece_lse = nullptr;     // [slot, index], base 2, -inf for a row with no keys
+  float* piece_units = nullptr;   // [slot, index], of float16 pieces
   ItemRecord* records = nullptr;  // [part]; null if the call never splits
 
   ItemResults(const PagedAttentionParams& p, int part_count, int most_indices)
@@ -61,10 +62,14 @@ struct ItemResults {
         record_count(cutting.most ? p.requests * q.cache_heads : parts),
         slot_rows(cutting.most && most_indices > kMostCutRows ? kMostCutRows : most_indices) {
     if (!p.scratch) return;
-    pieces = reinterpret_cast<float*>(p.scratch);
-    piece_lse = pieces + all_rows() * p.values.channels;
-    records = reinterpret_cast<ItemRecord*>(piece_lse + all_rows());
+    pieces = p.scratch;
+    piece_lse = reinterpret_cast<float*>(pieces + all_rows() * row_bytes());
+    piece_units = piece_lse + all_rows();
+    records = reinterpret_cast<ItemRecord*>(piece_units + all_rows());
   }
+
+  constexpr bool has_float16_pieces() const { return q.out_dtype == Dtype::kBfloat16; }
+  constexpr int row_bytes() const { return row_vectors.value * (has_float16_pieces() ? 16 : 32); }
 
   FMLA_DEVICE void store_statistics(const RunningSoftmax& softmax, const Row& row) const {
     if (!base_2) return softmax.store_statistics(q, row);
@@ -72,8 +77,7 @@ struct ItemResults {
   }
 
   size_t scratch_bytes() const {
-    return all_rows() * (8 * row_vectors.value + 1) * sizeof(float) +
-           record_count * sizeof(ItemRecord);
+    return all_rows() * (row_bytes() + 2 * sizeof(float)) + record_count * sizeof(ItemRecord);
   }
 
  private:

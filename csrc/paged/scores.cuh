@@ -1,6 +1,7 @@
 // From the product of a query and a key to a score in base 2, and from sums to results.
 #pragma once
 
+#include "common/formats.cuh"
 #include "common/softmax.cuh"
 #include "paged/work.cuh"
 
@@ -72,10 +73,21 @@ class RowTarget {
     }
   }
 
-  // Of the output's type if the piece is whole, and float32 otherwise.
+  FMLA_DEVICE bool has_unit() const { return !whole_ && results_.has_float16_pieces(); }
+  FMLA_DEVICE bool is_float32() const { return !whole_ && !results_.has_float16_pieces(); }
+  FMLA_DEVICE Dtype dtype() const { return whole_ ? results_.q.out_dtype : Dtype::kFloat16; }
+
+  // For a row that has a unit: moves `factor` into that, and returns the one which fits its sums to
+  // float16. It stays a power of two short of the limit, so that rounding cannot reach it.
+  FMLA_DEVICE float fit(float largest_sum, float factor, bool stores) const {
+    const int exponent = unit_exponent(exponent_above(largest_sum) + 1);
+    if (stores) results_.piece_units[at_] = factor * power_of_two(exponent);
+    return power_of_two(-exponent);
+  }
+
   FMLA_DEVICE void* channels() const {
     if (whole_) return row_.in(results_.q.out);
-    return results_.pieces + at_ * 8 * results_.row_vectors.value;
+    return results_.pieces + int64_t{at_} * results_.row_bytes();
   }
 
  private:

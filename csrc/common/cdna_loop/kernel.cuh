@@ -175,12 +175,7 @@ class LatentLoop {
     if (q_.out_dtype == Dtype::kFloat16) {
       return rows_.output.store(reinterpret_cast<float*>(partials.out) + at, factor);
     }
-    float largest = 0;
-    rows_.output.for_each_piece(1, [&](int, const float* x) {
-#pragma unroll
-      for (int c = 0; c < kPieceChannels; ++c) largest = fmaxf(largest, fabsf(x[c]));
-    });
-    largest = memory_.exchange.largest_of_row(largest) * factor;
+    const float largest = memory_.exchange.largest_of_row(rows_.output.largest()) * factor;
     // A power of two short of float16's limit, so that rounding cannot reach it.
     const int exponent = unit_exponent(exponent_above(largest) + 1);
     if (Block::leads_row()) {

@@ -123,6 +123,16 @@ class Output {
     }
   }
 
+  // The largest magnitude in this lane.
+  FMLA_DEVICE float largest() const {
+    float top = 0;
+    for_each_piece(1, [&](int, const float* x) {
+#pragma unroll
+      for (int c = 0; c < kPieceChannels; ++c) top = fmaxf(top, fabsf(x[c]));
+    });
+    return top;
+  }
+
   template <class Result>
   FMLA_DEVICE void store(uint16_t* channels, float factor) const {
     for_each_piece(factor, [&](int first, const float* x) {

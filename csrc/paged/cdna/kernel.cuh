@@ -69,13 +69,17 @@ class PagedLoop {
     if (piece_.sequence.keys < 0) rows_.softmax.sum = kNan;
     const float unit = rows_.settle() * args_.scoring.value_factor(head_) * power_of_two(unit_);
     const RowTarget target(results, piece_, index);
+    const bool leads = target.live() && quarter_id() == 0;
+    float factor = target.normaliser(rows_.softmax) * unit;
+    if (target.has_unit()) {
+      factor = target.fit(over_quarters(rows_.output.largest(), fmaxf), factor, leads);
+    }
+    if (leads) target.store_statistics(rows_.softmax);
     if (!target.live()) return;
-    const float factor = target.normaliser(rows_.softmax) * unit;
-    if (quarter_id() == 0) target.store_statistics(rows_.softmax);
-    if (piece_.slot == Partials::kWhole) {
-      rows_.output.store(results.q.out_dtype, static_cast<uint16_t*>(target.channels()), factor);
-    } else {
+    if (target.is_float32()) {
       rows_.output.store(static_cast<float*>(target.channels()), factor);
+    } else {
+      rows_.output.store(target.dtype(), static_cast<uint16_t*>(target.channels()), factor);
     }
   }
 

@@ -64,17 +64,8 @@ class Sums {
         sync_attenders();
       }
       if (rank >= apart) continue;
-      const RowTarget target(args.work.results, piece,
-                             piece.item.index(seat.head, seat.row(first_half + h)));
-      const float by = target.normaliser(softmax[h]) * factor * unit(h);
-      if (target.live() && lane_id() % 4 == 0) target.store_statistics(softmax[h]);
-      if (any_lane(piece.slot != Partials::kWhole)) {
-        store_piece(h, by, target);
-      } else if (args.work.results.q.out_dtype == Dtype::kBfloat16) {
-        store_whole<Bfloat16>(h, by, target, exchange.own(warp));
-      } else {
-        store_whole<Float16>(h, by, target, exchange.own(warp));
-      }
+      const int index = piece.item.index(seat.head, seat.row(first_half + h));
+      store(h, RowTarget(args.work.results, piece, index), factor, exchange.own(warp));
     }
   }
 
@@ -120,13 +111,32 @@ class Sums {
     });
   }
 
+  FMLA_DEVICE void store(int h, const RowTarget& target, float factor, uint32_t own) {
+    const bool leads = target.live() && lane_id() % 4 == 0;
+    float by = target.normaliser(softmax[h]) * factor * unit(h);
+    if (leads) target.store_statistics(softmax[h]);
+    if (any_lane(target.is_float32())) return store_floats(h, by, target);
+    if (any_lane(target.has_unit())) {
+      float tops[2] = {};
+      for_each_pair(h, [&](int, float x, float y) {
+        tops[0] = fmaxf(tops[0], fabsf(x)), tops[1] = fmaxf(tops[1], fabsf(y));
+      });
+      by = target.fit(max_over_row(fmaxf(tops[0], tops[1])), by, leads);
+    }
+    if (any_lane(target.dtype() == Dtype::kBfloat16)) {
+      store_pairs<Bfloat16>(h, by, target, own);
+    } else {
+      store_pairs<Float16>(h, by, target, own);
+    }
+  }
+
   // Channels 16 * i + 4 * t and the three after, where the columns are so ordered.
   FMLA_DEVICE float4 four(int h, int i, float by) {
     return {at(h, 2 * i, 0) * by, at(h, 2 * i + 1, 0) * by, at(h, 2 * i, 1) * by,
             at(h, 2 * i + 1, 1) * by};
   }
 
-  FMLA_DEVICE void store_piece(int h, float by, const RowTarget& target) {
+  FMLA_DEVICE void store_floats(int h, float by, const RowTarget& target) {
     if (!target.live()) return;
     if constexpr (Shape::kChannelsInFours) {
       float4* const row = static_cast<float4*>(target.channels()) + lane_id() % 4;
@@ -140,7 +150,7 @@ class Sums {
 
   // Pairs go through the warp's own shared memory, to come out as 16 bytes for each lane.
   template <class Result>
-  FMLA_DEVICE void store_whole(int h, float by, const RowTarget& target, uint32_t own) {
+  FMLA_DEVICE void store_pairs(int h, float by, const RowTarget& target, uint32_t own) {
     const int lane = lane_id();
     if constexpr (Shape::kChannelsInFours) {
       uint2* const row = static_cast<uint2*>(target.channels()) + lane % 4;
