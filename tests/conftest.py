@@ -63,6 +63,8 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
+    # A compilation takes minutes. Begun last, it would leave the other workers idle.
+    items.sort(key=lambda item: not item.get_closest_marker("compile"))
     if has_native_gpu() and not config.getoption("all_triton"):
         config.hook.pytest_deselected(items=list(filter(triton_sample.is_left_out, items)))
         items[:] = [item for item in items if not triton_sample.is_left_out(item)]

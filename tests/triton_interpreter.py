@@ -26,6 +26,7 @@ def install():
 
     _compute_narrow_floats_with_torch(interpreter)
     _patch_language_once(interpreter)
+    _describe_each_type_once(interpreter)
     _silence_float_warnings(interpreter)
     # The check's result is only read in debug mode, but it triples the cost of integer operations.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
@@ -92,6 +93,36 @@ def _patch_language_once(interpreter):
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = lambda function: patch()
+
+
+def _describe_each_type_once(interpreter):
+    """Every operation builds the type and shape of its result anew, in a quarter of its time."""
+    import triton.language as tl
+
+    block_init, tensor_init = tl.block_type.__init__, tl.tensor.__init__
+    blocks, tensors, numpy_types = {}, {}, {}
+    numpy_type = interpreter._get_np_dtype
+
+    def new_block(self, element_ty, shape):
+        key = element_ty.name, *map(int, shape)
+        if key not in blocks:
+            block_init(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def new_tensor(self, handle, type):
+        if type.name not in tensors:
+            tensor_init(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def known_numpy_type(dtype):
+        if dtype.name not in numpy_types:
+            numpy_types[dtype.name] = numpy_type(dtype)
+        return numpy_types[dtype.name]
+
+    tl.block_type.__init__, tl.tensor.__init__ = new_block, new_tensor
+    interpreter._get_np_dtype = known_numpy_type
 
 
 def _silence_float_warnings(interpreter):
