@@ -81,6 +81,16 @@ def test_extreme_scores(backend, capped, sign):
     case.check(normal=False)
 
 
+@each("size", [2.0**-80, 2.0**80])
+@each("queries", [1, 12])
+def test_pieces_of_values_that_float16_cannot_hold(backend, queries, size):
+    case = make_paged(backend, [900], queries, heads=(4, 1))
+    plain = case.run("batch")
+    case.check(plain)
+    case.values.data.mul_(size)
+    assert torch.equal(case.run("batch")[0], plain[0] * size)
+
+
 @each("heads", [(3, 1), (12, 4), (20, 1)])
 def test_odd_head_counts_leave_guards_and_other_heads_alone(backend, heads):
     case = make_paged(backend, [70, 3], heads=heads)

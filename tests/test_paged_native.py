@@ -192,12 +192,20 @@ def test_bands_of_cache_heads(native_backend, heads, queries, window_left):
 
 
 @each("queries", [9, 16, 17, 40])
-@pytest.mark.parametrize("widths", WIDTHS[:3], ids=str)
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
 def test_many_rows_over_a_long_8_bit_cache(native_backend, widths, queries):
     """Blocks pass between few rows and many, after odd and even numbers of steps."""
     lengths = [5000, *random_lengths(90, 330)]
     options = {"format": "e4m3fn", "scales": "head", "widths": widths}
     make_paged(native_backend, lengths, [queries, *[queries, 1, 20] * 30], **options).check()
+
+
+@each("queries", [1, 8])
+@each_8_bit_format
+def test_the_widest_8_bit_cache_with_few_rows_alone(native_backend, format, queries):
+    """Such a call has a kernel of its own."""
+    options = {"format": format, "scales": "head", "widths": (256, 256)}
+    make_paged(native_backend, [900, 0, 70], queries, **options).check()
 
 
 def test_a_long_unpaged_prefill(native_backend):
