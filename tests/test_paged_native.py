@@ -200,6 +200,15 @@ def test_many_rows_over_a_long_8_bit_cache(native_backend, widths, queries):
     make_paged(native_backend, lengths, [queries, *[queries, 1, 20] * 30], **options).check()
 
 
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+def test_many_rows_that_wait_for_memory(native_backend, widths):
+    """Warps of one warpgroup then disagree on whether the next tile has come."""
+    call = make_paged(native_backend, [9000, 11000, 7000, 10500], 7, heads=(44, 4), widths=widths)
+    exact = call.exact()
+    for _ in range(3):
+        call.check(exact=exact)
+
+
 @each("queries", [1, 8])
 @each_8_bit_format
 def test_the_widest_8_bit_cache_with_few_rows_alone(native_backend, format, queries):

@@ -94,7 +94,8 @@ class PartFinder {
 
   FMLA_DEVICE int item_cost(const Sequence& s, int block) const {
     const Piece whole = work_.whole_item(s, 0, block << work_.tiling.row_bits);
-    return work_.tiling.item_cost + (whole.end_tile - whole.begin_tile) * work_.tile_cost(s).value;
+    const Price& price = work_.price_of(s);
+    return price.item + (whole.end_tile - whole.begin_tile) * price.tile.value;
   }
 
   FMLA_DEVICE int64_t items_cost(const Sequence& s, int begin, int end, int step = 1) const {

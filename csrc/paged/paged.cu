@@ -74,16 +74,15 @@ int bands(const PagedAttentionParams& p, bool split, const Tiling& tiling) {
   return count;
 }
 
-Tiling tiling_of(const PagedAttentionParams& p, bool split, int products_cost) {
+Tiling tiling_of(const PagedAttentionParams& p, bool split, const Price& many) {
   const int rows = tile_rows(p.keys.channels * (p.format == Format::kPlain ? 2 : 1));
   Tiling tiling{.tile_bits = std::countr_zero(static_cast<uint32_t>(rows)),
                 .row_bits = std::countr_zero(uint32_t{kAttenders * kWarpRows}),
                 .few_rows = kFewRows,
                 .head_bits = head_bits(p, split, rows),
-                .item_cost = kItemCost,
-                .few_cost = Divisor(kReadCost),
-                .many_cost = Divisor(products_cost),
-                .least_share = std::max(kLeastShare, products_cost),
+                .few = {kItemCost, Divisor(kReadCost)},
+                .many = many,
+                .least_share = std::max(kLeastShare, many.tile.value),
                 .pair_rows = pair_rows(p, split, rows),
                 .most_whole = kMostWhole};
   tiling.bands = bands(p, split, tiling);
@@ -109,14 +108,14 @@ void launch_listing(const Work& work, const Deal& deal, Stream stream) {
   launch<listing_kernel>(listing_shape(work.batch.requests), ListingArguments{work, deal}, stream);
 }
 
-Work work_of(const PagedAttentionParams& p, int products_cost) {
-  return {p, tiling_of(p, p.scratch, products_cost), p.processors};
+Work work_of(const PagedAttentionParams& p, const Price& many) {
+  return {p, tiling_of(p, p.scratch, many), p.processors};
 }
 
 }  // namespace paged
 
 size_t paged_scratch_bytes(const PagedAttentionParams& p) {
-  const Work work(p, paged::tiling_of(p, true, paged::kReadCost), p.processors);
+  const Work work(p, paged::tiling_of(p, true, {0, Divisor(1)}), p.processors);
   return work.results.scratch_bytes() + paged::Deal::bytes(p);
 }
 

@@ -43,9 +43,8 @@ Work work_of(const PagedAttentionParams& p) {
                       .row_bits = std::countr_zero<uint32_t>(kBlockWaves * kLines),
                       .few_rows = kLines,
                       .head_bits = 0,
-                      .item_cost = 6,
-                      .few_cost = Divisor(2),
-                      .many_cost = Divisor(3),
+                      .few = {6, Divisor(2)},
+                      .many = {6, Divisor(3)},
                       .least_share = 12};
   return Work(p, tiling, p.processors * Loop::kBlocksPerProcessor);
 }

@@ -16,18 +16,22 @@
 
 namespace fmla {
 
+struct Price {
+  int item;
+  Divisor tile;  // at most 31
+};
+
 // How a kernel cuts up requests, and what it pays.
 struct Tiling {
-  int tile_bits;  // a tile has 2^tile_bits tokens, which the heads of its item share
-  int row_bits;   // an item has at most 2^row_bits rows of a head
-  int few_rows;   // a request with at most so many rows for each cache head ...
-  int head_bits;  // ... has 2^head_bits cache heads in an item
-  int item_cost;
-  Divisor few_cost, many_cost;  // of a tile, by its request's rows; at most 31
-  int least_share;              // at least either cost of a tile
-  int pair_rows = 0;            // one with more rows, but at most so many, has two in an item
-  int most_whole = 0;           // an item whose tiles cost no more is not worth splitting
-  int bands = 1;                // divides the sets of heads of any request; 1 with a cutting
+  int tile_bits;       // a tile has 2^tile_bits tokens, which the heads of its item share
+  int row_bits;        // an item has at most 2^row_bits rows of a head
+  int few_rows;        // a request with at most so many rows for each cache head ...
+  int head_bits;       // ... has 2^head_bits cache heads in an item
+  Price few, many;     // by a request's rows
+  int least_share;     // at least either price of a tile
+  int pair_rows = 0;   // one with more rows, but at most so many, has two in an item
+  int most_whole = 0;  // an item whose tiles cost no more is not worth splitting
+  int bands = 1;       // divides the sets of heads of any request; 1 with a cutting
 
   int most_indices(int rows) const {
     const int few = (rows < few_rows ? rows : few_rows) << head_bits;
@@ -76,8 +80,8 @@ struct Work {
     return has_few_rows(s.request) ? tiling.head_bits : rows_of(s) <= tiling.pair_rows;
   }
 
-  FMLA_DEVICE const Divisor& tile_cost(const Sequence& s) const {
-    return has_few_rows(s.request) ? tiling.few_cost : tiling.many_cost;
+  FMLA_DEVICE const Price& price_of(const Sequence& s) const {
+    return has_few_rows(s.request) ? tiling.few : tiling.many;
   }
 
   // Calls visit(piece) for each piece of a part in turn. It ends early unless `may_go_on()`, which
@@ -94,9 +98,9 @@ struct Work {
         // An item in fixed pieces takes a turn for each, so that little is kept across a visit.
         for (int rank = 0; row < rows_of(sequence) && at < start.share;) {
           Piece piece = whole_item(sequence, head, row);
-          const Divisor& cost = tile_cost(sequence);
+          const auto& [item_cost, cost] = price_of(sequence);
           const int tiles = piece.end_tile - piece.begin_tile;
-          const int64_t origin = at + tiling.item_cost, after = origin + tiles * cost.value;
+          const int64_t origin = at + item_cost, after = origin + tiles * cost.value;
           const int first = tiles_before(-origin, tiles, cost);
           const int end = tiles_before(start.share - origin, tiles, cost);
           bool taken = first < end;
@@ -123,9 +127,10 @@ struct Work {
     results.records[part].splits = 1;
     if (start.request == batch.requests) return;
     const Piece whole = whole_item(start.sequence, start.head, start.first_row);
-    const int tiles = whole.end_tile - whole.begin_tile, cost = tile_cost(start.sequence).value;
+    const Price& price = price_of(start.sequence);
+    const int tiles = whole.end_tile - whole.begin_tile, cost = price.tile.value;
     // From the part's beginning to where the item's first and last tile start.
-    const int64_t first = start.position - part * start.share + tiling.item_cost;
+    const int64_t first = start.position - part * start.share + price.item;
     const int64_t last = first + (tiles - 1) * cost;
     if (first >= 0 || last < 0 || tiles * cost <= tiling.most_whole) return;
     const uint64_t share = start.share;

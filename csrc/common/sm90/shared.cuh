@@ -106,9 +106,9 @@ class Barrier {
   }
 
   // kWarpArrivals for each of `warps`, which stand for everything this warp has done so far.
-  FMLA_DEVICE void arrive_for_warp(int warps = 1) {
+  FMLA_DEVICE void arrive_for_warp(int warps = 1, bool condition = true) {
     sync_warp();
-    if (kWarpArrivals > 1 || elect_lane()) {
+    if ((kWarpArrivals > 1 || elect_lane()) & condition) {
       asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(warps)
                    : "memory");
     }

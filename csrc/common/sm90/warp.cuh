@@ -82,6 +82,17 @@ FMLA_DEVICE void sync_threads() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
+// Barriers whose id is not a constant. Threads that only arrive do not wait.
+template <int kThreads>
+FMLA_DEVICE void sync_threads_at(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+FMLA_DEVICE void arrive_at(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
 // The same barrier, which also takes a vote.
 template <int kId, int kThreads>
 FMLA_DEVICE bool any_thread(bool condition) {

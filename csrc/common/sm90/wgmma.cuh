@@ -14,15 +14,17 @@ namespace fmla {
 enum class Major { kInner, kOuter };
 
 // An operand in shared memory, made of 1 KiB atoms of 8 rows x 128 bytes in the 128-byte swizzle.
-// The next 8 rows are `group_bytes` on; the next 128 bytes of a row are in the next atom.
+// The next 8 rows are `group_bytes` on; the next 128 bytes of a row are `line_bytes` on.
 template <Major kMajor>
 struct Operand {
   static constexpr int kTransposed = kMajor == Major::kOuter;
   uint32_t low, high;
 
-  static FMLA_DEVICE Operand at(uint32_t address, uint32_t group_bytes) {
+  static FMLA_DEVICE Operand at(uint32_t address, uint32_t group_bytes,
+                                uint32_t line_bytes = 1024) {
     constexpr uint32_t kSwizzle128 = 1;
-    return {(address & 0x3ffff) >> 4 | (1024 >> 4) << 16, group_bytes >> 4 | kSwizzle128 << 30};
+    return {(address & 0x3ffff) >> 4 | (line_bytes >> 4) << 16,
+            group_bytes >> 4 | kSwizzle128 << 30};
   }
   FMLA_DEVICE Operand operator+(int bytes) const { return {low + (bytes >> 4), high}; }
   FMLA_DEVICE Operand rows_on(int rows) const { return {low + rows / 8 * (high & 0xffff), high}; }
@@ -35,7 +37,7 @@ struct Operand {
 template <int kCount>
 FMLA_DEVICE void pin(float (&d)[kCount]) {
 #pragma unroll
-  for (float& x : d) asm volatile("" : "+f"(x)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
 template <int kBlocks, int kCount>
@@ -124,9 +126,11 @@ FMLA_DEVICE void multiply(float (&d)[kCount], uint4 a, B b) {
     FMLA_WGMMA(16, 8, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14", FMLA_INPUTS);
   } else if constexpr (kCount == 16) {
     FMLA_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", FMLA_INPUTS);
-  } else {
-    static_assert(kCount == 32, "N must be 16, 32 or 64");
+  } else if constexpr (kCount == 32) {
     FMLA_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", FMLA_INPUTS);
+  } else {
+    static_assert(kCount == 64, "N must be 16, 32, 64 or 128");
+    FMLA_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", FMLA_INPUTS);
   }
 #undef FMLA_INPUTS
 }

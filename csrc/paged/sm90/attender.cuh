@@ -1,32 +1,57 @@
-// One warp's attention over the tiles of one piece.
+// One warp's way through the tiles of one piece.
 #pragma once
 
-#include "paged/sm90/products.cuh"
+#include "paged/sm90/weigher.cuh"
 
 namespace fmla::paged {
 
 template <class Shape, class Products>
 class Attender {
  public:
+  using Stage = typename Memory<Shape>::Stages::Cursor;
+
   FMLA_DEVICE Attender(const Arguments& arguments, Memory<Shape>& memory, const Piece& piece,
                        int warp, QueryRows<Shape>& queries, Sums<Shape>& sums,
                        const Products& products)
       : args_(arguments),
-        scoring_(arguments.scoring),
         memory_(memory),
         piece_(piece),
         warp_(warp),
-        queries_(queries),
         sums_(sums),
         products_(products),
-        ordered_(!any_lane(!(queries.factors[0] > 0 && queries.factors[1] > 0))) {}
+        weigher_(arguments, memory, piece, warp, queries, sums) {}
 
-  FMLA_DEVICE void run(typename Memory<Shape>::Stages::Cursor& stage) {
-    sums_.clear(token_scales() ? 0 : 1);
+  FMLA_DEVICE void run(Stage& stage) {
+    if constexpr (Products::kByGroup) {
+      if (any_lane(is_shared(piece_))) return run_shared(stage);
+    }
+    run_own(stage);
+  }
+
+ private:
+  using Scores = typename Weigher<Shape, Products>::Scores;
+  using Weights = typename Weigher<Shape, Products>::Weights;
+  static constexpr int kTokens = Products::kTokens;
+
+  FMLA_DEVICE uint32_t keys(Stage stage) const {
+    return shared_address(&memory_.tiles[stage.entry()]);
+  }
+
+  FMLA_DEVICE uint32_t values(Stage stage) const { return keys(stage) + Shape::kKeyBytes; }
+
+  FMLA_DEVICE void fence_runs(Stage stage) const {
+    if (Products::kByGroup && !Shape::kEncoded && any_lane(!memory_.notes[stage.entry()].boxed)) {
+      fence_for_async_units();
+    }
+  }
+
+  // Memory is the bound here, so a tile is given up as soon as can be.
+  FMLA_DEVICE void run_own(Stage& stage) {
     const Seat seat(args_.work, piece_.item, warp_);
     const bool few = !Products::kByGroup && (Shape::kGroupProducts || seat.few);
     const bool idle = !Products::kByGroup && seat.first_row >= piece_.item.rows;
-    const bool halves = Shape::kTileSteps > 1 && !few && piece_.item.rows <= seat.group_rows();
+    const bool halves = Shape::kTileSteps > 1 && !few &&
+                        (Products::kByGroup || piece_.item.rows <= seat.group_rows());
     const int rows = few ? kTokens : halves ? Shape::kRows / 2 : Shape::kRows;
     const int first_row = uniform(few ? (seat.head << piece_.token_bits) +
                                             (warp_ % kGroupWarps >> piece_.item.head_bits) * kTokens
@@ -39,171 +64,125 @@ class Attender {
     for (int tile = uniform(piece_.begin_tile); tile < end; ++tile) {
       memory_.stages.wait_for_contents(stage);
       if (turns >> (tile & 1) & 1) {
-        if (Products::kByGroup && !Shape::kEncoded &&
-            any_lane(!memory_.notes[stage.entry()].boxed)) {
-          fence_for_async_units();
-        }
+        fence_runs(stage);
 #pragma unroll 1
         for (int row = first_row; row < end_row; row += kTokens) {
-          step(stage.entry(), tile, row);
-          if constexpr (Products::kByGroup && Shape::kTileSteps > 1) {
-            if (tile + 1 == end && any_lane(is_last_step<Shape>(piece_, tile, row))) break;
-          }
+          const bool plain = weigher_.is_plain(stage.entry());
+          Scores s;
+          Weights weights;
+          products_.score(s, keys(stage), row);
+          weigher_.run(s, plain, stage.entry(), tile, row, weights);
+          products_.add(sums_, weights, args_.values, values(stage), row);
+          if (Products::kByGroup) break;
         }
       }
       memory_.stages.release(stage);
     }
   }
 
- private:
-  using Element = typename Shape::Element;
-  static constexpr int kTokens = Products::kTokens;
-  using Scores = float[kTokens / 2];
-  using Weights = uint4[Products::kSteps];
-  using Bits = std::conditional_t<kTokens <= 32, uint32_t, uint64_t>;  // one for each token
-  // Float16 weights reach 2^7, not 1, so that a long tail of small ones does not underflow.
-  static constexpr int kHeadroom = std::is_same_v<Element, Float16> ? 7 : 0;
+  // A step of a shared piece.
+  struct Place {
+    Stage stage;
+    int tile, row;
 
-  FMLA_DEVICE bool token_scales() const { return Shape::kEncoded && scoring_.token_scales; }
+    FMLA_DEVICE Place next() const {
+      Place after{stage, tile, Shape::kTileSteps > 1 ? row ^ kTokens : 0};
+      after.tile += after.row == 0, after.stage.advance(after.row == 0);
+      return after;
+    }
+  };
 
-  // Calls visit(score, h, on) for this lane's scores, whose token is `on` after its first.
-  template <class Visit>
-  static FMLA_DEVICE void for_each(Scores& s, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) visit(s[i], i / 2 % 2, Products::token(i / 4, 0, i % 2));
-  }
+  // The warpgroups take turns at the products, so that one weighs while the other multiplies.
+  static FMLA_DEVICE void take_turn(int group) { sync_threads_at<2 * kGroupThreads>(4 + group); }
+  static FMLA_DEVICE void pass_turn(int group) { arrive_at<2 * kGroupThreads>(5 - group); }
 
-  FMLA_DEVICE void step(int stage, int tile, int row) {
-    const uint32_t keys = shared_address(&memory_.tiles[stage]);
-    const bool plain = memory_.notes[stage].plain && ordered_;
+  // The products are the bound here. A step's values go in one batch with the next step's keys.
+  //
+  // A lone warp pays dearly for each branch, so a usual step takes the short way round the loop.
+  // The warps of a warpgroup may differ on that, but must come back to the very same products: an
+  // inner loop with a copy of them gives wrong sums.
+  FMLA_DEVICE void run_shared(Stage& stage) {
+    const int group = uniform(warp_ / kGroupWarps);
+    int left = steps_of<Shape>(piece_) - 1;
+    Place at{stage, uniform(piece_.begin_tile), 0};
     Scores s;
-    products_.score(s, keys, row);
-    if (token_scales()) scale_tokens(s, memory_.scales[stage].keys + row);
-    float factors[] = {queries_.factors[0], queries_.factors[1]};  // that the scores still lack
-    if (any_lane(!plain)) {
-      for_each(s, [&](float& x, int h, int) { x = rounded_product(x, factors[h]); });
-      factors[0] = factors[1] = 1;
-      adjust(s, stage, token_at(piece_, tile, row), row);
-    }
-
     Weights weights;
-    float added[2];
-    const auto weigh = [&] { this->weigh(s, factors, stage, row, weights, added); };
-    if constexpr (Products::kByGroup) {
-      // Here the softmax is the limit, so a maximum is only looked for once weights grow large.
-      constexpr float kLargest = 256 << kHeadroom;
-      // A huge weight would also set the units of rows that have token scales.
-      const bool unset = sums_.softmax[0].max == -kInfinity || sums_.softmax[1].max == -kInfinity;
+    bool plain, usual;
+    const auto wait_for = [&](Stage coming) {
+      memory_.stages.wait_for_contents(coming);
+      fence_runs(coming);
+      plain = weigher_.is_plain(coming.entry());
+      usual = !any_lane(!plain || !weigher_.may_keep_maxima());
+    };
+
+    wait_for(at.stage);
+    products_.wait_for_keys();
+    if (group == 1) take_turn(group);
+    products_.start_score(s, keys(at.stage), at.row);
+    pass_turn(group);
+    products_.template finish_score<0>(s);
+    weigher_.run(s, plain, at.stage.entry(), at.tile, at.row, weights);
+    if (left > 0) wait_for(at.next().stage);
 #pragma unroll 1
-      for (bool raise = any_lane(unset || token_scales());; raise = true) {
-        if (raise) raise_maxima(s, factors);
-        weigh();
-        if (raise || !any_lane(added[0] > kLargest || added[1] > kLargest)) break;
+    while (left > 0) {
+      const Place last = at;
+      const auto finish_add = [&] {
+        products_.finish_add(sums_, weights);
+        memory_.stages.drained[last.stage.entry()].arrive_for_warp(1, at.row == 0);
+      };
+      at = at.next(), --left;
+      products_.wait_for_keys();
+      take_turn(group);
+      pin(sums_.chunks), pin(weights);
+      products_.start_score(s, keys(at.stage), at.row);
+      products_.wait_for_values();
+      products_.start_add(sums_, weights, values(last.stage), last.row);
+      pass_turn(group);
+      products_.template finish_score<1>(s);
+
+      bool weighed = false;
+      if (usual) {
+        if (!Shape::kOverlaps) finish_add();
+        const bool goes_on = (left > 0) & is_usual(at.next().stage);
+        Scores w;
+        float added[2];
+        const bool fits = weigher_.try_maxima(s, w, added);
+        const auto keep = [&] {
+          if (Shape::kOverlaps) pin(w), finish_add();
+          weigher_.pack(w, weights);
+        };
+        if (!any_lane(!(goes_on & fits))) {
+          keep(), weigher_.count(added);
+          continue;
+        }
+        keep();
+        weighed = !any_lane(!fits);
+        if (weighed) weigher_.count(added);
+      } else {
+        finish_add();
       }
-    } else {
-      raise_maxima(s, factors), weigh();
+      if (!weighed) weigher_.run(s, plain, at.stage.entry(), at.tile, at.row, weights);
+      if (left > 0) wait_for(at.next().stage);
     }
-    sums_.softmax[0].sum += added[0], sums_.softmax[1].sum += added[1];
-    products_.add(sums_, weights, args_.values, keys + Shape::kKeyBytes, row);
+    if (group == 0) take_turn(group);
+    products_.add(sums_, weights, args_.values, values(at.stage), at.row);
+    memory_.stages.release(stage = at.stage);
   }
 
-  static FMLA_DEVICE void scale_tokens(Scores& s, const float* scales) {
-    scales += Products::token(0, lane_id() % 4, 0);
-    for_each(s, [&](float& x, int, int on) { x = rounded_product(x, scales[on]); });
-  }
-
-  // The cap, ALiBi and the masks.
-  FMLA_DEVICE void adjust(Scores& s, int stage, int first_token, uint32_t row) {
-    if (scoring_.cap > 0) for_each(s, [&](float& x, int, int) { x = scoring_.capped(x); });
-    Bits present = memory_.present[stage][row / 32] >> row % 32;
-    if constexpr (kTokens > 32) present |= Bits{memory_.present[stage][row / 32 + 1]} << 32;
-    const Seat seat(args_.work, piece_.item, warp_);
-    const int own_token = Products::token(0, fresh_lane_id() % 4, 0);
-    float distances[2];  // from this lane's first token to the row's position
-    Bits seen[2];        // from that token on
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int query = args_.work.results.group.quotient(piece_.item.first_row + seat.row(h));
-      const Span span = args_.work.batch.seen(piece_.sequence, query, query);
-      const Bits within = lowest(span.end - first_token) & ~lowest(span.begin - first_token);
-      seen[h] = (present & within) >> own_token;
-      distances[h] = piece_.sequence.position(query) - first_token - own_token;
-      if (memory_.notes[stage].impossible) sums_.softmax[h].sum = kNan;
-    }
-    if (scoring_.slopes.data) {
-      for_each(
-          s, [&](float& x, int h, int on) { x -= queries_.slopes[h] * fabsf(distances[h] - on); });
-    }
-    for_each(s, [&](float& x, int h, int on) { x = seen[h] >> on & 1 ? x : -kInfinity; });
-  }
-
-  static FMLA_DEVICE Bits lowest(int count) {
-    return count >= kTokens ? ~Bits{0} : (Bits{1} << max(count, 0)) - 1;
-  }
-
-  // Most steps raise no row's maximum, and then the sums stay as they are.
-  FMLA_DEVICE void raise_maxima(Scores& s, const float (&factors)[2]) {
-    float top[2] = {-kInfinity, -kInfinity};
-    for_each(s, [&](float& x, int h, int) { top[h] = fmaxf(top[h], x); });
-    top[0] = top[0] * factors[0] - kHeadroom, top[1] = top[1] * factors[1] - kHeadroom;
-    if (!any_lane(top[0] > sums_.softmax[0].max || top[1] > sums_.softmax[1].max)) return;
-    const float decays[] = {sums_.softmax[0].raise(max_over_row(top[0])),
-                            sums_.softmax[1].raise(max_over_row(top[1]))};
-    if (token_scales()) {
-      sums_.units[0] *= decays[0], sums_.units[1] *= decays[1];
-    } else {
-      sums_.scale(0, decays[0]), sums_.scale(1, decays[1]);
-    }
-  }
-
-  // The weights under the present maxima, and this lane's sums of them.
-  FMLA_DEVICE void weigh(const Scores& s, const float (&factors)[2], int stage, int row,
-                         Weights& weights, float (&added)[2]) {
-    Scores w;
-    added[0] = added[1] = 0;
-#pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) {
-      const int h = i / 2 % 2;
-      const float max = sums_.softmax[h].max;
-      added[h] += w[i] = fast_exp2(fmaf(s[i], factors[h], max == -kInfinity ? 0 : -max));
-    }
-    if (token_scales()) {
-      scale_tokens(w, memory_.scales[stage].values + row);
-      fit_weights(w);
-    }
-#pragma unroll
-    for (int i = 0; i < Products::kSteps; ++i) weights[i] = pack_8<Element>(w + 8 * i);
-  }
-
-  // Weights times their tokens' scales may have any size, so each row counts them in a unit that
-  // keeps the largest so far near the top of float16's range.
-  FMLA_DEVICE void fit_weights(Scores& w) {
-    constexpr float kLimit = 0x1p15f, kTarget = 0x1p12f, kLeastUnit = 0x1p-120f;
-    float (&units)[2] = sums_.units;
-    const auto inverse_unit = [&](int h) { return fast_reciprocal(fmaxf(units[h], kLeastUnit)); };
-    float top[2] = {};
-    for_each(w, [&](float& x, int h, int) { top[h] = fmaxf(top[h], fabsf(x)); });
-    if (any_lane(top[0] > units[0] * kLimit || top[1] > units[1] * kLimit)) {
-#pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        const float previous = units[h], largest = max_over_row(top[h]);
-        if (largest > previous * kLimit) units[h] = fmaxf(largest / kTarget, kLeastUnit);
-        sums_.scale(h, units[h] == previous ? 1 : previous * inverse_unit(h));
-      }
-    }
-    const float inverses[] = {inverse_unit(0), inverse_unit(1)};
-    for_each(w, [&](float& x, int h, int) { x *= inverses[h]; });
+  // Whether a tile has come, and needs no fence and no mask. It does not wait.
+  FMLA_DEVICE bool is_usual(Stage stage) const {
+    const bool filled = memory_.stages.has_contents(stage);
+    const TileNote note = memory_.notes[stage.entry()];
+    return filled & note.plain & (Shape::kEncoded | note.boxed);
   }
 
   const Arguments& args_;
-  const Scoring& scoring_;
   Memory<Shape>& memory_;
   const Piece& piece_;
   const int warp_;
-  const QueryRows<Shape>& queries_;
   Sums<Shape>& sums_;
   Products products_;
-  const bool ordered_;  // a larger product is a larger score
+  Weigher<Shape, Products> weigher_;
 };
 
 }  // namespace fmla::paged

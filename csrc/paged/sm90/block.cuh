@@ -50,6 +50,8 @@ struct Shape {
   static constexpr int kParkedChannels = kWidens && kValues > 192 ? 192 : kCrowded ? 128 : 0;
   static constexpr int kGroupTokens = kCrowded ? 32 : 64;  // in a step of warpgroup products
   static constexpr int kTileSteps = kRows / kGroupTokens;
+  static constexpr bool kOverlaps =
+      !kWidens || kKeys <= 128;  // weighing and adding, if registers allow
 
   // Each attender has shared memory of its own. Two widened steps overlap it, unless it has
   // queries.
@@ -98,6 +100,12 @@ struct Ring {
       if (count_ >= 2 * kEntries) count_ = (count_ - 2 * kEntries) ^ 1;
     }
 
+    FMLA_DEVICE Cursor previous(int entries = 1) const {
+      Cursor before = *this;
+      before.advance(kEntries - entries), before.count_ ^= 1;
+      return before;
+    }
+
    private:
     int count_;
   };
@@ -110,6 +118,10 @@ struct Ring {
 
   FMLA_DEVICE void wait_for_room(Cursor at) const { drained[at.entry()].wait(at.phase() ^ 1); }
   FMLA_DEVICE void wait_for_contents(Cursor at) const { filled[at.entry()].wait(at.phase()); }
+
+  FMLA_DEVICE bool has_contents(Cursor at) const {
+    return filled[at.entry()].has_completed(at.phase());
+  }
 
   FMLA_DEVICE void release(Cursor& at) {
     drained[at.entry()].arrive_for_warp();
@@ -183,10 +195,16 @@ FMLA_DEVICE int token_at(const Piece& piece, int tile, uint32_t row) {
   return ((tile - (row >> piece.token_bits)) << piece.token_bits) + row;
 }
 
-// Whether no row sees anything after the step of warpgroup products that begins at `row`.
+// Whether both warpgroups of attenders take every step of a piece with many rows.
+FMLA_DEVICE bool is_shared(const Piece& piece) { return piece.item.rows > kGroupRows; }
+
+// The steps of warpgroup products. A shared piece leaves out a last one that no row sees.
 template <class Shape>
-FMLA_DEVICE bool is_last_step(const Piece& piece, int tile, uint32_t row) {
-  return token_at(piece, tile, row) + Shape::kGroupTokens >= piece.seen.end;
+FMLA_DEVICE int steps_of(const Piece& piece) {
+  static_assert(Shape::kTileSteps <= 2);
+  const bool skips = Shape::kTileSteps > 1 && is_shared(piece) &&
+                     token_at(piece, piece.end_tile - 1, 0) + Shape::kGroupTokens >= piece.seen.end;
+  return uniform((piece.end_tile - piece.begin_tile) * Shape::kTileSteps - skips);
 }
 
 }  // namespace fmla::paged

@@ -26,7 +26,7 @@ class Copier {
       for (; tile < end; tile += kCopiers, stage_.advance(kCopiers)) {
         const Ids ids = next;
         next = look_up(piece, tile + kCopiers);
-        opening_ &= stage_.phase() == 0;
+        if (ids.boxed) pace();
         copy(piece, tile, ids);
       }
       skipped = tile - end;
@@ -61,11 +61,17 @@ class Copier {
     return ids;
   }
 
+  // Three tiles on their way keep memory busy. More would only queue up in front of the block's
+  // other loads, such as those of its next piece. With two stages to a copier, it can wait for its
+  // last tile and never miss that phase.
+  FMLA_DEVICE void pace() const {
+    if (Shape::kStages == 2 * kCopiers) memory_.stages.wait_for_contents(stage_.previous(kCopiers));
+  }
+
   // Whether a tile that is seen only in part can come in boxes too. A lone warp takes two
-  // microseconds to copy one in runs, which only matters while the attenders have no other.
+  // microseconds to copy one in runs.
   FMLA_DEVICE bool may_trim() const {
-    return opening_ && !Shape::Values::kAlongTokens &&
-           !(Shape::kEncoded && args_.scoring.token_scales);
+    return !Shape::Values::kAlongTokens && !(Shape::kEncoded && args_.scoring.token_scales);
   }
 
   FMLA_DEVICE int box_rows() const {
@@ -231,7 +237,6 @@ class Copier {
   const Batch& batch_;
   Memory<Shape>& memory_;
   typename Memory<Shape>::Stages::Cursor stage_;
-  bool opening_ = true;  // no stage has been used twice
 };
 
 }  // namespace fmla::paged

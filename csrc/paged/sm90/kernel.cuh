@@ -119,16 +119,24 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
 }
 
-// The line of a call. A tile costs 4 to read, and `products_cost` to multiply with many rows.
-Work work_of(const PagedAttentionParams& p, int products_cost);
+// The line of a call. A tile costs 4 to read, and `many` is the price of many rows.
+Work work_of(const PagedAttentionParams& p, const Price& many);
+
+// The softmax takes its time by the token, and narrow tokens have tiles of twice as many. To begin
+// and finish an item takes as long as some 350 tokens.
+template <class Shape>
+Price price_of_many_rows() {
+  if (!Shape::kGroupProducts) return {20, Divisor(Shape::kEncoded ? 24 : 12)};
+  const int tile = Shape::kEncoded ? (Shape::kKeyChannels == 128 ? 13
+                                      : Shape::kRows > 64        ? 9
+                                                                 : 10)
+                                   : (Shape::kRows > 64 ? 9 : 6);
+  return {tile * 352 / Shape::kRows, Divisor(tile)};
+}
 
 template <class Shape>
 void launch_shape(const PagedAttentionParams& p, Stream stream) {
-  // The softmax takes its time by the token, and narrow tokens have tiles of twice as many.
-  constexpr int kGroupCost =
-      Shape::kEncoded ? (Shape::kKeyChannels > 64 ? 13 : 9) : (Shape::kRows > 64 ? 9 : 6);
-  constexpr int kCost = Shape::kGroupProducts ? kGroupCost : Shape::kEncoded ? 24 : 12;
-  const Work work = work_of(p, kCost);
+  const Work work = work_of(p, price_of_many_rows<Shape>());
   Arguments args{work, Deal(p, work), Scoring(p)};
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);

@@ -71,7 +71,8 @@ class WarpProducts {
   static FMLA_DEVICE uint2 widen(uint32_t codes) { return Shape::Number::widen(codes); }
 
   static FMLA_DEVICE float* sums_of(Sums<Shape>& o, int column) {
-    return o.chunks[column / 64] + column % 64 / 2;
+    constexpr int kColumns = Sums<Shape>::kChunkColumns;
+    return o.chunks[column / kColumns] + column % kColumns / 2;
   }
 
   static FMLA_DEVICE void add_rows(Sums<Shape>& o, uint4 (&p)[kSteps], uint32_t values, int row) {
@@ -139,9 +140,9 @@ class GroupProducts {
       : q_(queries.steps), memory_(memory), room_(memory.exchange.own(warp - warp % kGroupWarps)) {
     if constexpr (Shape::kWidens) {
       const int turn = warp / kGroupWarps ^ (Shape::kTileSteps > 1 ? 0 : piece.begin_tile & 1);
-      stride_ = uniform(Wide::is_shared(piece) ? 1 : 2);
-      at_ = Steps::Cursor(widened + uniform(stride_ > 1 ? turn : 0));
-      widened += Wide::steps(piece);
+      stride_ = uniform(is_shared(piece) ? 1 : 2);
+      keys_at_ = values_at_ = Steps::Cursor(widened + uniform(stride_ > 1 ? turn : 0));
+      widened += steps_of<Shape>(piece);
       Wide::begin_piece();
     }
     if constexpr (kHeldSteps < kQuerySteps) fence_for_async_units(), sync_attenders();
@@ -149,11 +150,23 @@ class GroupProducts {
 
   static FMLA_DEVICE int token(int j, int t, int e) { return 8 * j + 2 * t + e; }
 
-  FMLA_DEVICE void score(float (&s)[kTokens / 2], uint32_t keys, int row) const {
-    if constexpr (Shape::kWidens) memory_.wide_keys.wait_for_contents(at_);
+  FMLA_DEVICE void score(float (&s)[kTokens / 2], uint32_t keys, int row) {
+    wait_for_keys(), start_score(s, keys, row), finish_score<0>(s);
+  }
+
+  FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source&, uint32_t values,
+                       int row) {
+    wait_for_values(), start_add(o, p, values, row), finish_add(o, p);
+  }
+
+  FMLA_DEVICE void wait_for_keys() const {
+    if constexpr (Shape::kWidens) memory_.wide_keys.wait_for_contents(keys_at_);
+  }
+
+  FMLA_DEVICE void start_score(float (&s)[kTokens / 2], uint32_t keys, int row) const {
     const auto first = Operand<Major::kInner>::at(
-        Shape::kWidens ? Wide::keys(memory_, at_) : keys + row * kLineBytes, 8 * kLineBytes);
-    const auto parked = Operand<Major::kInner>::at(room_, Queries::kParkedBytes);
+        Shape::kWidens ? Wide::keys(memory_, keys_at_) : keys + row * kLineBytes, 8 * kLineBytes);
+    const auto parked = Operand<Major::kInner>::at(room_, Queries::kParkedBytes).fresh();
     pin(s);
     begin_products();
     multiply<Element, false>(s, q_[0], first);
@@ -168,28 +181,40 @@ class GroupProducts {
       }
     }
     commit_products();
-    wait_products<0>(s);
-    if constexpr (Shape::kWidens) release(memory_.wide_keys);
   }
 
-  FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source&, uint32_t values,
-                       int row) {
-    if constexpr (Shape::kWidens) memory_.wide_values.wait_for_contents(at_);
+  template <int kInFlight>
+  FMLA_DEVICE void finish_score(float (&s)[kTokens / 2]) {
+    wait_products<kInFlight>(s);
+    if constexpr (Shape::kWidens) release(memory_.wide_keys, keys_at_);
+  }
+
+  FMLA_DEVICE void wait_for_values() const {
+    if constexpr (Shape::kWidens) memory_.wide_values.wait_for_contents(values_at_);
+  }
+
+  FMLA_DEVICE void start_add(Sums<Shape>& o, uint4 (&p)[kSteps], uint32_t values, int row) const {
     const auto first = Operand<Major::kOuter>::at(
-        Shape::kWidens ? Wide::values(memory_, at_) : values + row * kLineBytes, 8 * kLineBytes);
+        Shape::kWidens ? Wide::values(memory_, values_at_) : values + row * kLineBytes,
+        8 * kLineBytes, Values::kChunkBytes);
+    constexpr int kLines = Sums<Shape>::kChunkColumns / 64;
     pin(o.chunks), pin(p);
     begin_products();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int chunk = 0; chunk < Sums<Shape>::kChunks; ++chunk) {
-        multiply<Element>(o.chunks[chunk], p[step],
-                          first + (chunk * Values::kChunkBytes + step * Values::kStepBytes));
+        multiply<Element>(
+            o.chunks[chunk], p[step],
+            first + (chunk * kLines * Values::kChunkBytes + step * Values::kStepBytes));
       }
     }
     commit_products();
-    wait_products<0>(o.chunks);
-    if constexpr (Shape::kWidens) release(memory_.wide_values), at_.advance(stride_);
+  }
+
+  FMLA_DEVICE void finish_add(Sums<Shape>& o, uint4 (&p)[kSteps]) {
+    wait_products<0>(o.chunks, p);
+    if constexpr (Shape::kWidens) release(memory_.wide_values, values_at_);
   }
 
  private:
@@ -200,14 +225,15 @@ class GroupProducts {
   static constexpr int kQuerySteps = Queries::kSteps, kHeldSteps = Queries::kHeldSteps;
 
   // A warpgroup that has a step to itself arrives for the other too.
-  FMLA_DEVICE void release(Steps& ring) const {
-    ring.drained[at_.entry()].arrive_for_warp(stride_);
+  FMLA_DEVICE void release(Steps& ring, Steps::Cursor& at) const {
+    ring.drained[at.entry()].arrive_for_warp(stride_);
+    at.advance(stride_);
   }
 
   const uint4 (&q_)[kQuerySteps];
   Memory<Shape>& memory_;
   const uint32_t room_;  // the warpgroup's own shared memory
-  Steps::Cursor at_;
+  Steps::Cursor keys_at_, values_at_;
   int stride_ = 1;  // from one of its steps to the next
 };
 

@@ -33,12 +33,17 @@ class QueryRows {
     for (int h = 0; h < 2; ++h) {
       const auto* const row =
           static_cast<const uint16_t*>(results.q.nope.data) + rows[h].offset(results.q.nope);
-      const auto* const pairs =
-          reinterpret_cast<const uint32_t*>(row) + lane_id() % 4 * (Shape::kEncoded ? 2 : 1);
+      using Pairs = std::conditional_t<Shape::kEncoded, uint2, uint32_t>;
+      const Pairs* const pairs = reinterpret_cast<const Pairs*>(row) + lane_id() % 4;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        first_pair(step, h) = rows[h].live ? pairs[8 * step] : 0;
-        second_pair(step, h) = rows[h].live ? pairs[8 * step + (Shape::kEncoded ? 1 : 4)] : 0;
+        uint2 both{};
+        if constexpr (Shape::kEncoded) {
+          both = rows[h].live ? pairs[4 * step] : both;
+        } else {
+          both = {rows[h].live ? pairs[8 * step] : 0, rows[h].live ? pairs[8 * step + 4] : 0};
+        }
+        first_pair(step, h) = both.x, second_pair(step, h) = both.y;
       }
     }
   }

@@ -1,5 +1,5 @@
 // A warp's running results for 16 query rows, and how they leave the block. Lane 4 * g + t holds
-// row 8 * h + g and column 8 * j + 2 * t + e of each 64 as element 4 * j + 2 * h + e.
+// row 8 * h + g and column 8 * j + 2 * t + e of each chunk as element 4 * j + 2 * h + e.
 #pragma once
 
 #include "paged/sm90/seat.cuh"
@@ -9,11 +9,13 @@ namespace fmla::paged {
 template <class Shape>
 class Sums {
  public:
-  static constexpr int kChunks = Shape::kValueChannels / 64;
+  static constexpr int kChunkColumns = Shape::kValueChannels % 128 ? 64 : 128;
+  static constexpr int kChunks = Shape::kValueChannels / kChunkColumns;
 
-  float chunks[kChunks][32];
+  float chunks[kChunks][kChunkColumns / 2];
   RunningSoftmax softmax[2];  // each lane sums its own tokens
   float units[2];             // what a row's sums count, over an 8-bit cache
+  float value_factor;  // read early: in `finish` it would wait behind the next piece's queries
 
   FMLA_DEVICE void clear(float unit) {
 #pragma unroll
@@ -36,7 +38,6 @@ class Sums {
     const int warps = uniform(seat.alternates ? kAttenders : kGroupWarps);
     int apart = uniform(seat.few ? 1 << piece.item.head_bits : kGroupWarps);
     const int rank = warp & (warps - 1);
-    const float factor = args.scoring.value_factor(piece.item.first_head + seat.head);
     for (RunningSoftmax& row : softmax) row.sum = sum_over_row(row.sum);
     const bool shared_rows = apart < warps;
     // Not a vote, whose predicate the widest kernels would spill.
@@ -65,7 +66,7 @@ class Sums {
       }
       if (rank >= apart) continue;
       const int index = piece.item.index(seat.head, seat.row(first_half + h));
-      store(h, RowTarget(args.work.results, piece, index), factor, exchange.own(warp));
+      store(h, RowTarget(args.work.results, piece, index), exchange.own(warp));
     }
   }
 
@@ -74,7 +75,7 @@ class Sums {
 
   FMLA_DEVICE float unit(int h) const { return Shape::kEncoded ? units[h] : 1; }
   FMLA_DEVICE float& at(int h, int pair, int e) {
-    return chunks[pair / 8][pair % 8 * 4 + 2 * h + e];
+    return chunks[8 * pair / kChunkColumns][8 * pair % kChunkColumns / 2 + 2 * h + e];
   }
 
   template <class Visit>
@@ -111,9 +112,9 @@ class Sums {
     });
   }
 
-  FMLA_DEVICE void store(int h, const RowTarget& target, float factor, uint32_t own) {
+  FMLA_DEVICE void store(int h, const RowTarget& target, uint32_t own) {
     const bool leads = target.live() && lane_id() % 4 == 0;
-    float by = target.normaliser(softmax[h]) * factor * unit(h);
+    float by = target.normaliser(softmax[h]) * value_factor * unit(h);
     if (leads) target.store_statistics(softmax[h]);
     if (any_lane(target.is_float32())) return store_floats(h, by, target);
     if (any_lane(target.has_unit())) {

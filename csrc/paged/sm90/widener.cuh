@@ -16,15 +16,6 @@ struct Widened {
   // and the rings, so neither side can mistake a phase that it has skipped.
   static FMLA_DEVICE void begin_piece() { sync_threads<3, 3 * kGroupThreads>(); }
 
-  // Whether both warpgroups of attenders take every step. Otherwise they take turns.
-  static FMLA_DEVICE bool is_shared(const Piece& piece) { return piece.item.rows > kGroupRows; }
-
-  static FMLA_DEVICE int steps(const Piece& piece) {
-    const bool skips = Shape::kTileSteps > 1 && is_shared(piece) &&
-                       is_last_step<Shape>(piece, piece.end_tile - 1, 0);
-    return uniform((piece.end_tile - piece.begin_tile) * Shape::kTileSteps - skips);
-  }
-
   static FMLA_DEVICE uint32_t keys(const Memory<Shape>& memory, Steps::Cursor at) {
     constexpr int kFirst = Shape::kRoomBytes - Shape::kWideBytes;
     return memory.exchange.own(0) + kFirst + at.entry() * (Shape::kWideBytes / 2);
@@ -47,16 +38,28 @@ class Widener {
       tiles += uniform(piece.end_tile - piece.begin_tile);
       if (any_lane(work.has_few_rows(piece.item.request))) continue;
       Wide::begin_piece();
-      const int steps = Wide::steps(piece);
+      // The attenders of a shared piece want a step's values after the next step's keys.
+      const int steps = steps_of<Shape>(piece), lag = uniform(is_shared(piece));
+      uint32_t source = 0;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, at.advance()) {
+      for (int step = 0;; ++step) {
         const uint32_t row = static_cast<uint32_t>(step) % Shape::kTileSteps * Shape::kGroupTokens;
-        memory.stages.wait_for_contents(stage);
         const uint32_t keys = shared_address(memory.tiles + stage.entry()) + row * kLineBytes;
-        widen<typename Shape::Keys, typename Wide::Keys, false>(keys, Wide::keys(memory, at),
-                                                                memory.wide_keys, at);
-        widen<typename Shape::Values, typename Wide::Values, true>(
-            keys + Shape::kKeyBytes, Wide::values(memory, at), memory.wide_values, at);
+        if (step < steps) {
+          memory.stages.wait_for_contents(stage);
+          widen<typename Shape::Keys, typename Wide::Keys, false>(keys, Wide::keys(memory, at),
+                                                                  memory.wide_keys, at);
+        } else if (!lag) {
+          break;
+        }
+        if (step >= lag) {
+          const Steps::Cursor behind = lag ? at.previous() : at;
+          widen<typename Shape::Values, typename Wide::Values, true>(
+              (lag ? source : keys) + Shape::kKeyBytes, Wide::values(memory, behind),
+              memory.wide_values, behind);
+        }
+        if (step == steps) break;
+        source = keys, at.advance();
         if (row + Shape::kGroupTokens == Shape::kRows) stage.advance();
       }
     }
