@@ -209,6 +209,23 @@ def test_many_rows_that_wait_for_memory(native_backend, widths):
         call.check(exact=exact)
 
 
+@each("format", [None, "e4m3fn"])
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+def test_a_high_score_late_in_a_long_piece(native_backend, widths, format):
+    """Only some warps must raise their maxima, in the midst of steps that keep them."""
+    options = {"heads": (12, 1), "widths": widths, "format": format}
+    call = make_paged(native_backend, [700] * 140, 10, **options)
+    call.q[..., 0] = 0
+    call.q[::7, :, 0] = 40 / call.options.scale
+    keys = call.keys.data
+    first = torch.zeros(keys.shape[:3], device=keys.device)
+    for request in range(140):
+        pages, places = call.places(request)
+        first[pages[300 + request], places[300 + request]] = 24 if format else 1
+    keys[..., 0] = first.to(keys.dtype)
+    call.check(normal=False)
+
+
 @each("queries", [1, 8])
 @each_8_bit_format
 def test_the_widest_8_bit_cache_with_few_rows_alone(native_backend, format, queries):

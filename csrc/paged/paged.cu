@@ -16,6 +16,9 @@ bool may_join_heads(const PagedAttentionParams& p, bool split) {
   return split && !p.cutting.most && !p.values.along_tokens;
 }
 
+int key_bytes(const PagedAttentionParams& p) {
+  return p.keys.channels * (p.format == Format::kPlain ? 2 : 1);
+}
 int most_rows(const PagedAttentionParams& p) { return p.q.queries * p.q.group; }
 int64_t all_heads(const PagedAttentionParams& p) { return int64_t{p.requests} * p.q.cache_heads; }
 
@@ -57,10 +60,12 @@ int head_bits(const PagedAttentionParams& p, bool split, int tile_rows) {
 }
 
 // Where a tile has a step for each warpgroup, they can take a head each. A block then begins and
-// finishes half as many items, which pays if it would have several.
+// finishes half as many items, which pays if it would have several. So does reading whole lines.
 int pair_rows(const PagedAttentionParams& p, bool split, int tile_rows) {
+  const bool fills_lines = key_bytes(p) < kLineBytes && wants_bands(p, split) &&
+                           all_heads(p) / 2 * kMostPieces >= p.processors;
   const bool pairs = may_join_heads(p, split) && tile_rows == 2 * kGroupRows &&
-                     p.q.cache_heads % 2 == 0 && all_heads(p) > p.processors;
+                     p.q.cache_heads % 2 == 0 && (all_heads(p) > p.processors || fills_lines);
   return pairs ? kGroupRows : 0;
 }
 
@@ -75,7 +80,7 @@ int bands(const PagedAttentionParams& p, bool split, const Tiling& tiling) {
 }
 
 Tiling tiling_of(const PagedAttentionParams& p, bool split, const Price& many) {
-  const int rows = tile_rows(p.keys.channels * (p.format == Format::kPlain ? 2 : 1));
+  const int rows = tile_rows(key_bytes(p));
   Tiling tiling{.tile_bits = std::countr_zero(static_cast<uint32_t>(rows)),
                 .row_bits = std::countr_zero(uint32_t{kAttenders * kWarpRows}),
                 .few_rows = kFewRows,

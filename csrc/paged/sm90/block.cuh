@@ -42,21 +42,22 @@ struct Shape {
   static constexpr bool kGroupProducts = kManyRows && !Values::kAlongTokens;
   static constexpr bool kWidens = kEncoded && kGroupProducts;
   static constexpr int kThreads = (kWarps + kWidens * kGroupWarps) * kWarpSize;
-  static constexpr int kAttenderRegisters = (kValues > 64 ? 224 : 208) - (kWidens ? 16 : 0);
+  static constexpr int kAttenderRegisters = kWidens || kValues == 64 ? 208 : 224;
   static constexpr int kWidenerRegisters = kWidens ? 40 : 0;
 
   // The widest sums leave few registers, so some channels of the queries lie in shared memory.
   static constexpr bool kCrowded = kValues > 128;
   static constexpr int kParkedChannels = kWidens && kValues > 192 ? 192 : kCrowded ? 128 : 0;
-  static constexpr int kGroupTokens = kCrowded ? 32 : 64;  // in a step of warpgroup products
-  static constexpr int kTileSteps = kRows / kGroupTokens;
-  static constexpr bool kOverlaps =
-      !kWidens || kKeys <= 128;  // weighing and adding, if registers allow
+  // A step of warpgroup products, and one that both warpgroups take.
+  static constexpr int kGroupTokens = kCrowded ? 32 : 64, kTileSteps = kRows / kGroupTokens;
+  static constexpr int kSharedTokens = kKeys == 64 ? 128 : kGroupTokens;
+  // Whether registers allow one step to be weighed while the one before is added.
+  static constexpr bool kOverlaps = kSharedTokens <= 64 && (!kWidens || kKeys <= 128);
 
   // Each attender has shared memory of its own. Two widened steps overlap it, unless it has
   // queries.
   static constexpr int kOwnBytes = kWarpRows * std::max(kParkedChannels, 128) * 2;
-  static constexpr int kWideBytes = kWidens ? 2 * kGroupTokens * (kKeys + kValues) * 2 : 0;
+  static constexpr int kWideBytes = kWidens ? 2 * kSharedTokens * (kKeys + kValues) * 2 : 0;
   static constexpr int kRoomBytes =
       kCrowded ? kAttenders * kOwnBytes + kWideBytes : std::max(kAttenders * kOwnBytes, kWideBytes);
   static constexpr int kStages =
@@ -188,6 +189,11 @@ struct Memory {
   PieceQueue queue;
   Recorder<kGroupThreads> recorder;  // the first attender has rows in every piece
   Start start;
+
+  using Stage = typename Stages::Cursor;
+
+  FMLA_DEVICE uint32_t keys(Stage stage) const { return shared_address(&tiles[stage.entry()]); }
+  FMLA_DEVICE uint32_t values(Stage stage) const { return keys(stage) + Shape::kKeyBytes; }
 };
 
 // The heads of an item have equal stretches of a tile's rows.
@@ -198,13 +204,14 @@ FMLA_DEVICE int token_at(const Piece& piece, int tile, uint32_t row) {
 // Whether both warpgroups of attenders take every step of a piece with many rows.
 FMLA_DEVICE bool is_shared(const Piece& piece) { return piece.item.rows > kGroupRows; }
 
-// The steps of warpgroup products. A shared piece leaves out a last one that no row sees.
-template <class Shape>
+// Its steps of so many tokens. A shared piece leaves out a last one that no row sees.
+template <class Shape, int kTokens>
 FMLA_DEVICE int steps_of(const Piece& piece) {
-  static_assert(Shape::kTileSteps <= 2);
-  const bool skips = Shape::kTileSteps > 1 && is_shared(piece) &&
-                     token_at(piece, piece.end_tile - 1, 0) + Shape::kGroupTokens >= piece.seen.end;
-  return uniform((piece.end_tile - piece.begin_tile) * Shape::kTileSteps - skips);
+  constexpr int kTileSteps = Shape::kRows / kTokens;
+  static_assert(kTileSteps <= 2);
+  const bool skips = kTileSteps > 1 && is_shared(piece) &&
+                     token_at(piece, piece.end_tile - 1, 0) + kTokens >= piece.seen.end;
+  return uniform((piece.end_tile - piece.begin_tile) * kTileSteps - skips);
 }
 
 }  // namespace fmla::paged

@@ -131,7 +131,7 @@ class Copier {
     const bool shared =
         piece.item.rows < piece.item.request.queries * args_.work.results.group.value;
     const L2Policy policy = any_lane(shared) ? L2Policy::kNormal : L2Policy::kEvictFirst;
-    const uint32_t keys = shared_address(&memory_.tiles[stage_.entry()]);
+    const uint32_t keys = memory_.keys(stage_);
     const int rows = box_rows();
 #pragma unroll 1
     for (int first = 0; first < Shape::kRows; first += kTogether * rows) {
@@ -195,7 +195,7 @@ class Copier {
   }
 
   FMLA_DEVICE void copy_runs(const Piece& piece, int tile, Ids ids, TileNote& note) {
-    const uint32_t keys = shared_address(&memory_.tiles[stage_.entry()]);
+    const uint32_t keys = memory_.keys(stage_);
     memory_.stages.wait_for_room(stage_);
 #pragma unroll 1
     for (int first = 0; first < Shape::kRows; first += kWarpSize) {
@@ -236,7 +236,7 @@ class Copier {
   const Arguments& args_;
   const Batch& batch_;
   Memory<Shape>& memory_;
-  typename Memory<Shape>::Stages::Cursor stage_;
+  typename Memory<Shape>::Stage stage_;
 };
 
 }  // namespace fmla::paged

@@ -8,6 +8,7 @@
 
 #include "paged/sm90/attender.cuh"
 #include "paged/sm90/copier.cuh"
+#include "paged/sm90/turns.cuh"
 
 namespace fmla::paged {
 
@@ -30,7 +31,7 @@ FMLA_DEVICE void walk(const Arguments& args, const Start& start, PieceQueue& que
 template <class Shape>
 FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) {
   PieceQueue& queue = memory.queue;
-  typename Memory<Shape>::Stages::Cursor stage;
+  typename Memory<Shape>::Stage stage;
   QueryRows<Shape> queries;
   Sums<Shape> sums;
   PieceQueue::Cursor next, last;
@@ -53,16 +54,24 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
     if (Shape::kCrowded) load();
     queries.convert(args.work.results.q.dtype);
     queries.park(memory.exchange.own(warp));
-    const auto run = [&]<class Products>(const Products& products) {
-      Attender<Shape, Products>(args, memory, piece, warp, queries, sums, products).run(stage);
-    };
     if constexpr (Shape::kGroupProducts) {
+      if (any_lane(is_shared(piece))) {
+        attend_in_turns(
+            args, memory, piece, warp, queries, sums,
+            GroupProducts<Shape, Shape::kSharedTokens>(queries, memory, piece, warp, widened),
+            stage);
+        continue;
+      }
       if (!any_lane(args.work.has_few_rows(piece.item.request))) {
-        run(GroupProducts<Shape>(queries, memory, piece, warp, widened));
+        attend_apart(
+            args, memory, piece, warp, queries, sums,
+            GroupProducts<Shape, Shape::kGroupTokens>(queries, memory, piece, warp, widened),
+            stage);
         continue;
       }
     }
-    run(WarpProducts<Shape>(queries, memory.exchange.own(warp)));
+    attend_apart(args, memory, piece, warp, queries, sums,
+                 WarpProducts<Shape>(queries, memory.exchange.own(warp)), stage);
   }
 }
 

@@ -127,12 +127,12 @@ class WarpProducts {
 
 // The four warps of a warpgroup multiply together. Where registers are short they take fewer tokens
 // at a time, and keep half of the queries' channels in their own shared memory.
-template <class Shape>
+template <class Shape, int kTokens_>
 class GroupProducts {
  public:
   using Element = typename Shape::Element;
   static constexpr bool kByGroup = true;
-  static constexpr int kTokens = Shape::kGroupTokens, kSteps = kTokens / kStepTokens;
+  static constexpr int kTokens = kTokens_, kSteps = kTokens / kStepTokens;
 
   // `widened` counts the steps that the wideners have had, and this piece's are added.
   FMLA_DEVICE GroupProducts(QueryRows<Shape>& queries, Memory<Shape>& memory, const Piece& piece,
@@ -142,7 +142,7 @@ class GroupProducts {
       const int turn = warp / kGroupWarps ^ (Shape::kTileSteps > 1 ? 0 : piece.begin_tile & 1);
       stride_ = uniform(is_shared(piece) ? 1 : 2);
       keys_at_ = values_at_ = Steps::Cursor(widened + uniform(stride_ > 1 ? turn : 0));
-      widened += steps_of<Shape>(piece);
+      widened += steps_of<Shape, kTokens>(piece);
       Wide::begin_piece();
     }
     if constexpr (kHeldSteps < kQuerySteps) fence_for_async_units(), sync_attenders();
@@ -157,6 +157,11 @@ class GroupProducts {
   FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source&, uint32_t values,
                        int row) {
     wait_for_values(), start_add(o, p, values, row), finish_add(o, p);
+  }
+
+  // What lanes copied is not yet visible to the products.
+  FMLA_DEVICE void fence_runs(int stage) const {
+    if (!Shape::kWidens && any_lane(!memory_.notes[stage].boxed)) fence_for_async_units();
   }
 
   FMLA_DEVICE void wait_for_keys() const {

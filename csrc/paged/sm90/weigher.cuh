@@ -80,6 +80,7 @@ class Weigher {
 
  private:
   using Element = typename Shape::Element;
+  static constexpr int kMaskTokens = std::min(kTokens, 64);
   using Bits = std::conditional_t<kTokens <= 32, uint32_t, uint64_t>;  // one for each token
   // Float16 weights reach 2^7, not 1, so that a long tail of small ones does not underflow.
   static constexpr int kHeadroom = std::is_same_v<Element, Float16> ? 7 : 0;
@@ -105,18 +106,20 @@ class Weigher {
   // The cap, ALiBi and the masks.
   FMLA_DEVICE void adjust(Scores& s, int stage, int first_token, uint32_t row) {
     if (scoring_.cap > 0) for_each(s, [&](float& x, int, int) { x = scoring_.capped(x); });
-    Bits present = memory_.present[stage][row / 32] >> row % 32;
-    if constexpr (kTokens > 32) present |= Bits{memory_.present[stage][row / 32 + 1]} << 32;
     const Seat seat(args_.work, piece_.item, warp_);
     const int own_token = Products::token(0, fresh_lane_id() % 4, 0);
-    float distances[2];  // from this lane's first token to the row's position
-    Bits seen[2];        // from that token on
+    float distances[2];                   // from this lane's first token to the row's position
+    Bits seen[2][kTokens / kMaskTokens];  // from that token on
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int query = args_.work.results.group.quotient(piece_.item.first_row + seat.row(h));
       const Span span = args_.work.batch.seen(piece_.sequence, query, query);
-      const Bits within = lowest(span.end - first_token) & ~lowest(span.begin - first_token);
-      seen[h] = (present & within) >> own_token;
+#pragma unroll
+      for (int on = 0; on < kTokens; on += kMaskTokens) {
+        const int first = first_token + on;
+        const Bits within = lowest(span.end - first) & ~lowest(span.begin - first);
+        seen[h][on / kMaskTokens] = (present(stage, row + on) & within) >> own_token;
+      }
       distances[h] = piece_.sequence.position(query) - first_token - own_token;
       if (memory_.notes[stage].impossible) sums_.softmax[h].sum = kNan;
     }
@@ -124,11 +127,19 @@ class Weigher {
       for_each(
           s, [&](float& x, int h, int on) { x -= queries_.slopes[h] * fabsf(distances[h] - on); });
     }
-    for_each(s, [&](float& x, int h, int on) { x = seen[h] >> on & 1 ? x : -kInfinity; });
+    for_each(s, [&](float& x, int h, int on) {
+      x = seen[h][on / kMaskTokens] >> on % kMaskTokens & 1 ? x : -kInfinity;
+    });
+  }
+
+  FMLA_DEVICE Bits present(int stage, uint32_t row) const {
+    Bits bits = memory_.present[stage][row / 32] >> row % 32;
+    if constexpr (kTokens > 32) bits |= Bits{memory_.present[stage][row / 32 + 1]} << 32;
+    return bits;
   }
 
   static FMLA_DEVICE Bits lowest(int count) {
-    return count >= kTokens ? ~Bits{0} : (Bits{1} << max(count, 0)) - 1;
+    return count >= kMaskTokens ? ~Bits{0} : (Bits{1} << max(count, 0)) - 1;
   }
 
   // Most steps raise no row's maximum, and then the sums stay as they are.

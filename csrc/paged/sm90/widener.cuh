@@ -9,8 +9,8 @@ namespace fmla::paged {
 // Where widened steps lie. Keys and values have a ring each, since keys are free again sooner.
 template <class Shape>
 struct Widened {
-  using Keys = Rows<Shape::kGroupTokens, Shape::kKeyChannels, 2>;
-  using Values = Rows<Shape::kGroupTokens, Shape::kValueChannels, 2>;
+  using Keys = Rows<Shape::kSharedTokens, Shape::kKeyChannels, 2>;
+  using Values = Rows<Shape::kSharedTokens, Shape::kValueChannels, 2>;
 
   // The attenders and the wideners call it before a piece. The last one has then left the exchange
   // and the rings, so neither side can mistake a phase that it has skipped.
@@ -22,7 +22,7 @@ struct Widened {
   }
 
   static FMLA_DEVICE uint32_t values(const Memory<Shape>& memory, Steps::Cursor at) {
-    return keys(memory, at) + Shape::kGroupTokens * Keys::kRowBytes;
+    return keys(memory, at) + Shape::kSharedTokens * Keys::kRowBytes;
   }
 };
 
@@ -34,48 +34,59 @@ class Widener {
     Steps::Cursor at;
     for (PieceQueue::Cursor next; memory.queue.wait_for_piece(next); memory.queue.release(next)) {
       const Piece& piece = memory.queue.pieces[next.entry()];
-      typename Memory<Shape>::Stages::Cursor stage(tiles);
+      const Stage stage(tiles);
       tiles += uniform(piece.end_tile - piece.begin_tile);
       if (any_lane(work.has_few_rows(piece.item.request))) continue;
       Wide::begin_piece();
-      // The attenders of a shared piece want a step's values after the next step's keys.
-      const int steps = steps_of<Shape>(piece), lag = uniform(is_shared(piece));
-      uint32_t source = 0;
-#pragma unroll 1
-      for (int step = 0;; ++step) {
-        const uint32_t row = static_cast<uint32_t>(step) % Shape::kTileSteps * Shape::kGroupTokens;
-        const uint32_t keys = shared_address(memory.tiles + stage.entry()) + row * kLineBytes;
-        if (step < steps) {
-          memory.stages.wait_for_contents(stage);
-          widen<typename Shape::Keys, typename Wide::Keys, false>(keys, Wide::keys(memory, at),
-                                                                  memory.wide_keys, at);
-        } else if (!lag) {
-          break;
-        }
-        if (step >= lag) {
-          const Steps::Cursor behind = lag ? at.previous() : at;
-          widen<typename Shape::Values, typename Wide::Values, true>(
-              (lag ? source : keys) + Shape::kKeyBytes, Wide::values(memory, behind),
-              memory.wide_values, behind);
-        }
-        if (step == steps) break;
-        source = keys, at.advance();
-        if (row + Shape::kGroupTokens == Shape::kRows) stage.advance();
+      if (Shape::kSharedTokens != Shape::kGroupTokens && any_lane(is_shared(piece))) {
+        widen_piece<Shape::kSharedTokens>(memory, piece, stage, at);
+      } else {
+        widen_piece<Shape::kGroupTokens>(memory, piece, stage, at);
       }
     }
   }
 
  private:
   using Wide = Widened<Shape>;
+  using Stage = typename Memory<Shape>::Stage;
+
+  template <int kTokens>
+  static FMLA_DEVICE void widen_piece(Memory<Shape>& memory, const Piece& piece, Stage stage,
+                                      Steps::Cursor& at) {
+    // The attenders of a shared piece want a step's values after the next step's keys.
+    const int steps = steps_of<Shape, kTokens>(piece), lag = uniform(is_shared(piece));
+    uint32_t source = 0;
+#pragma unroll 1
+    for (int step = 0;; ++step) {
+      const uint32_t row = static_cast<uint32_t>(step) % (Shape::kRows / kTokens) * kTokens;
+      const uint32_t keys = memory.keys(stage) + row * kLineBytes;
+      if (step < steps) {
+        memory.stages.wait_for_contents(stage);
+        widen<kTokens, typename Shape::Keys, typename Wide::Keys, false>(
+            keys, Wide::keys(memory, at), memory.wide_keys, at);
+      } else if (!lag) {
+        break;
+      }
+      if (step >= lag) {
+        const Steps::Cursor behind = lag ? at.previous() : at;
+        widen<kTokens, typename Shape::Values, typename Wide::Values, true>(
+            (lag ? source : keys) + Shape::kKeyBytes, Wide::values(memory, behind),
+            memory.wide_values, behind);
+      }
+      if (step == steps) break;
+      source = keys, at.advance();
+      if (row + kTokens == Shape::kRows) stage.advance();
+    }
+  }
 
   // Channels come out in the order that WarpProducts has. A warp takes 8 of every 32 rows.
-  template <class From, class To, bool kEvenFirst>
+  template <int kTokens, class From, class To, bool kEvenFirst>
   static FMLA_DEVICE void widen(uint32_t source, uint32_t target, Steps& ring, Steps::Cursor at) {
     const uint32_t lane = fresh_lane_id();
     const uint32_t row = threadIdx.x / kWarpSize % kGroupWarps * 8 + lane % 8;
     source += From::offset(row, lane / 8), target += To::offset(row, lane / 8);
     constexpr int kPassRows = 8 * kGroupWarps, kPassBytes = kPassRows * kLineBytes;
-    constexpr int kRowLoads = From::kRuns / 4, kLoads = Shape::kGroupTokens / kPassRows * kRowLoads;
+    constexpr int kRowLoads = From::kRuns / 4, kLoads = kTokens / kPassRows * kRowLoads;
     constexpr int kAhead = std::min(kLoads, Shape::kCrowded ? 2 : 4);  // as registers allow
     const auto load = [&](int i) {
       return load_matrices(From::runs_on(source, i % kRowLoads * 4) + i / kRowLoads * kPassBytes);
