@@ -35,7 +35,7 @@ class Widener {
     for (PieceQueue::Cursor next; memory.queue.wait_for_piece(next); memory.queue.release(next)) {
       const Piece& piece = memory.queue.pieces[next.entry()];
       const Stage stage(tiles);
-      tiles += uniform(piece.end_tile - piece.begin_tile);
+      tiles = uniform(tiles + piece.end_tile - piece.begin_tile);
       if (any_lane(work.has_few_rows(piece.item.request))) continue;
       Wide::begin_piece();
       if (Shape::kSharedTokens != Shape::kGroupTokens && any_lane(is_shared(piece))) {
