@@ -6,7 +6,7 @@ namespace paged {
 namespace {
 
 // Costs count quarters of the time in which an SM gets a tile while all are reading.
-constexpr int kReadCost = 4, kItemCost = 20;
+constexpr int kReadCost = 4, kItemCost = 20, kRareItemCost = 64;
 constexpr int kLeastShare = 3 * kReadCost, kMostWhole = 6 * kReadCost;
 constexpr int kMostPieces = 20;  // of an item with several heads
 constexpr int kMostBands = 8, kLeastBandedTokens = 1024;
@@ -79,6 +79,14 @@ int bands(const PagedAttentionParams& p, bool split, const Tiling& tiling) {
   return count;
 }
 
+// Among a few long decodes, only a few blocks pass from one item to another. They do it while all
+// the others keep memory busy, so it takes them three times as long.
+bool has_rare_crossings(const PagedAttentionParams& p, const Tiling& tiling) {
+  const int64_t tiles = all_heads(p) * mean_room(p) >> tiling.tile_bits;
+  return most_rows(p) <= 1 << tiling.row_bits && 4 * all_heads(p) <= p.processors &&
+         tiles * kReadCost >= int64_t{kRareItemCost} * p.processors;
+}
+
 Tiling tiling_of(const PagedAttentionParams& p, bool split, const Price& many) {
   const int rows = tile_rows(key_bytes(p));
   Tiling tiling{.tile_bits = std::countr_zero(static_cast<uint32_t>(rows)),
@@ -90,6 +98,7 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split, const Price& many) {
                 .least_share = std::max(kLeastShare, many.tile.value),
                 .pair_rows = pair_rows(p, split, rows),
                 .most_whole = kMostWhole};
+  if (has_rare_crossings(p, tiling)) tiling.few.item = tiling.many.item = kRareItemCost;
   tiling.bands = bands(p, split, tiling);
   return tiling;
 }
