@@ -209,6 +209,26 @@ def test_many_rows_that_wait_for_memory(native_backend, widths):
         call.check(exact=exact)
 
 
+@each("page_size", [1, 16])
+@each("format", [None, "e4m3fn"])
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+def test_a_causal_prefill_never_changes(native_backend, widths, format, page_size):
+    """A masked tile that lands just as a warp looks for it must not pass for a plain one."""
+    if torch.version.hip or native_backend.device.type == "cpu":
+        pytest.skip("only Hopper's kernel looks ahead")
+    options = {"heads": (48, 4), "widths": widths, "format": format, "page_size": page_size}
+    call = make_paged(native_backend, [1900, 400], [1900, 4], **options)
+    attention, arguments = call.planned(), call.run_arguments()
+    first = attention.run(**arguments)[0].clone()
+    crowd = torch.empty(2**26, dtype=torch.int8, device=first.device)
+    changed = torch.zeros((), dtype=torch.int64, device=first.device)
+    for repeat in range(600):
+        if repeat % 3 == 0:
+            crowd.zero_()  # tiles then come from memory, and late
+        changed += (attention.run(**arguments)[0] != first).any()
+    assert changed.item() == 0
+
+
 @each("format", [None, "e4m3fn"])
 @pytest.mark.parametrize("widths", WIDTHS, ids=str)
 def test_a_high_score_late_in_a_long_piece(native_backend, widths, format):

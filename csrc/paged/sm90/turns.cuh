@@ -24,9 +24,9 @@ struct SharedStep {
 
   // Whether its tile has come, and needs no fence and no mask. It does not wait.
   FMLA_DEVICE bool is_usual(const Memory<Shape>& memory) const {
-    const bool filled = memory.stages.has_contents(stage);
-    const TileNote note = memory.notes[stage.entry()];
-    return filled & note.plain & (Shape::kWidens | note.boxed);
+    // The note is read only after the answer: a load beside the test can overtake it.
+    const volatile TileNote& note = memory.notes[stage.entry()];
+    return memory.stages.has_contents(stage) && note.plain && (Shape::kWidens || note.boxed);
   }
 };
 
