@@ -36,7 +36,7 @@ def write_late(targets, sources, counts):
 
 @each("stale", STALE)
 @each("h_q", [16, 64])
-@each("requests", [5, 40])
+@each("requests", [5, 40, 150])
 @each_maker("dense", "fp8", "packed", "aiter", "sparse", "hygon", "varlen")
 def test_lists_that_are_written_after_the_call_has_started(
     gpu_backend, monkeypatch, make, requests, h_q, stale

@@ -25,6 +25,11 @@ def test_every_width_with_every_number_of_rows(native_backend, widths, dtype):
     make_paged(native_backend, **MIXED, widths=widths, dtype=dtype).check()
 
 
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+def test_every_width_in_pages_of_one_token(native_backend, widths):
+    make_paged(native_backend, **MIXED, widths=widths, page_size=1).check()
+
+
 @each_mask
 @pytest.mark.parametrize("widths", WIDTHS, ids=str)
 def test_every_width_with_all_options(native_backend, widths, causal):
@@ -180,6 +185,29 @@ def check_prefills(where, queries):
 @pytest.mark.parametrize("queries", PREFILLS.values(), ids=PREFILLS)
 def test_parts_that_begin_within_a_prefill(native_backend, queries):
     check_prefills(native_backend, queries)
+
+
+FEW_ITEMS = {  # lengths, queries
+    "whole": ([500, 300], [200, 20]),
+    "in several parts": ([2500], [40]),
+    "in many parts": ([2700, 1500, 90], [20, 1, 9]),
+    "beside a longer decode": ([768, 1400, 0], [255, 1, 1]),
+    "too short to cut": ([200], [150]),
+}
+
+
+@each("window_left", [-1, 190])
+@each("format", [None, "e4m3fn"])
+@pytest.mark.parametrize("batch", FEW_ITEMS.values(), ids=FEW_ITEMS)
+def test_fewer_items_of_many_rows_than_processors(native_backend, batch, format, window_left):
+    make_paged(native_backend, *batch, format=format, window_left=window_left).check()
+
+
+@each("format", [None, "e4m3fn"])
+def test_a_short_prefill_after_a_long_context(native_backend, format):
+    """A part takes the end of such an item after its other pieces."""
+    options = {"heads": (16, 2), "widths": (64, 64), "format": format}
+    make_paged(native_backend, [8500, 300, 8300], [330, 1, 320], **options).check()
 
 
 @each("window_left", [-1, 700])

@@ -34,11 +34,11 @@ class PartFinder {
     const auto [before, total] = block_prefix(length, warp_sums);
     const int64_t share = max(share_of(total, by_parts), int64_t{work_.tiling.least_share});
     const int band = by_parts.quotient(part), first_head = band * work_.band_heads;
-    const int64_t begin = part * share, in_band = (part - band * by_parts.value) * share;
-    if (thread_in_team<kWarps>() == 0 && in_band >= total) {
-      start.share = share, start.position = begin;
-      start.request = requests, start.head = start.first_row = start.first_head = 0;
+    if (work_.tiling.tries_apart && each == 1 && find_apart(part, share, last, start, warp_sums)) {
+      return;
     }
+    const int64_t begin = part * share, in_band = (part - band * by_parts.value) * share;
+    if (thread_in_team<kWarps>() == 0 && in_band >= total) start = past_the_end(part, share);
 
     int64_t distance = in_band - before;  // from the start of a request to that of the part
     const auto lies_within = [&](int64_t extent) { return distance >= 0 && distance < extent; };
@@ -78,6 +78,52 @@ class PartFinder {
     int items;
     int64_t cost;
   };
+
+  // Gives each item as many parts as its tiles fill shares, and so a line of its own: no part then
+  // pays for two items, and few items are cut. False if there are not parts enough.
+  template <int kWarps>
+  FMLA_DEVICE bool find_apart(int part, int64_t share, const Cost& own, PartStart& start,
+                              int64_t (&warp_sums)[kWarps]) const {
+    constexpr int kMostShare = 1 << 20;
+    const Sequence& s = own.sequence;
+    const Price& price = work_.price_of(s);
+    const auto cost_of_tiles = [&](int block) { return item_cost(s, block) - price.item; };
+    const auto parts_for = [&](uint32_t cost) -> uint32_t {
+      return cost <= work_.tiling.most_whole ? 1 : (cost - 1) / static_cast<uint32_t>(share) + 1;
+    };
+    if (any_lane(share > kMostShare)) return false;
+    const uint32_t blocks = blocks_of(s), parts = work_.by_parts.value;
+    const uint32_t each = blocks ? parts_for(cost_of_tiles(blocks - 1)) : 0;
+    // With more, rounding could leave room for the next item in the last of them.
+    const uint32_t most = min(work_.tiling.few.item, work_.tiling.many.item);
+    const int64_t wanted = each > most ? parts + 1 : int64_t{each} * blocks * own.sets;
+    sync_team<kWarps>();
+    const auto [before, total] = block_prefix(wanted, warp_sums);
+    if (any_lane(total > parts)) return false;
+
+    const int band = work_.by_parts.quotient(part), in_band = part - band * parts;
+    const uint32_t rank = in_band - before;
+    if (thread_in_team<kWarps>() == 0 && in_band >= total) start = past_the_end(part, share);
+    if (rank < wanted) {
+      const uint32_t item = rank / each, set = item / blocks, block = item - set * blocks;
+      const uint32_t cost = cost_of_tiles(block);
+      const int earlier = rank - item * each;  // parts of this item
+      const int own_share = max((cost - 1) / min(each, parts_for(cost)) + 1, price.tile.value);
+      start = {.share = own_share,
+               .position = int64_t{own_share} * (part - earlier) - price.item,
+               .request = static_cast<int>(thread_in_team<kWarps>()),
+               .head = band * work_.band_heads + static_cast<int>(set << own.head_bits),
+               .first_row = static_cast<int>(block << work_.tiling.row_bits),
+               .first_head = band * work_.band_heads,
+               .sequence = s};
+      if (cost <= int64_t{earlier} * own_share) start = past_the_end(part, share);
+    }
+    return true;
+  }
+
+  FMLA_DEVICE PartStart past_the_end(int part, int64_t share) const {
+    return {.share = share, .position = part * share, .request = work_.batch.requests};
+  }
 
   // For each lane that `asks`, the whole warp calls body(its counts of queries and keys, lane).
   template <class Body>

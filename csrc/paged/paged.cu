@@ -22,10 +22,14 @@ int key_bytes(const PagedAttentionParams& p) {
 int most_rows(const PagedAttentionParams& p) { return p.q.queries * p.q.group; }
 int64_t all_heads(const PagedAttentionParams& p) { return int64_t{p.requests} * p.q.cache_heads; }
 
-// The tokens that the table has room for in a request, on average. Lengths are not known here.
+// The tokens that the table has room for in a request, at most and on average. Lengths are not
+// known here.
+int64_t most_room(const PagedAttentionParams& p) {
+  return int64_t{p.table.ids.columns} * p.table.page_size;
+}
+
 int64_t mean_room(const PagedAttentionParams& p) {
-  return int64_t{p.table.ids.columns} * p.table.page_size /
-         (p.table.starts ? std::max(p.requests, 1) : 1);
+  return most_room(p) / (p.table.starts ? std::max(p.requests, 1) : 1);
 }
 
 bool lie_by_token(const PagedAttentionParams& p) {
@@ -87,6 +91,15 @@ bool has_rare_crossings(const PagedAttentionParams& p, const Tiling& tiling) {
          tiles * kReadCost >= int64_t{kRareItemCost} * p.processors;
 }
 
+// Whether each item might get blocks of its own. To find that out takes 0.7 microseconds, which
+// only items of many rows repay.
+bool has_few_items(const PagedAttentionParams& p, const Tiling& tiling) {
+  const int64_t queries =
+      p.ragged.query_starts ? p.ragged.total_queries : int64_t{p.requests} * p.q.queries;
+  const int64_t blocks = std::max<int64_t>(p.requests, queries * p.q.group >> tiling.row_bits);
+  return !p.cutting.most && most_rows(p) > kFewRows && blocks * p.q.cache_heads <= p.processors;
+}
+
 Tiling tiling_of(const PagedAttentionParams& p, bool split, const Price& many) {
   const int rows = tile_rows(key_bytes(p));
   Tiling tiling{.tile_bits = std::countr_zero(static_cast<uint32_t>(rows)),
@@ -100,7 +113,16 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split, const Price& many) {
                 .most_whole = kMostWhole};
   if (has_rare_crossings(p, tiling)) tiling.few.item = tiling.many.item = kRareItemCost;
   tiling.bands = bands(p, split, tiling);
+  tiling.tries_apart = split && has_few_items(p, tiling);
   return tiling;
+}
+
+// Such a call is spared the combine, which takes two microseconds even with nothing to do.
+bool is_too_short_to_cut(const PagedAttentionParams& p, const Tiling& tiling) {
+  const bool few = most_rows(p) <= kFewRows;
+  const int tiles = kMostWhole / (few ? tiling.few : tiling.many).tile.value;
+  const int head_bits = few ? tiling.head_bits : most_rows(p) <= tiling.pair_rows;
+  return !p.cutting.most && most_room(p) <= tiles << (tiling.tile_bits - head_bits);
 }
 
 struct ListingArguments {
@@ -123,7 +145,9 @@ void launch_listing(const Work& work, const Deal& deal, Stream stream) {
 }
 
 Work work_of(const PagedAttentionParams& p, const Price& many) {
-  return {p, tiling_of(p, p.scratch, many), p.processors};
+  Work work(p, tiling_of(p, p.scratch, many), p.processors);
+  if (is_too_short_to_cut(p, work.tiling)) work.results.records = nullptr;
+  return work;
 }
 
 }  // namespace paged

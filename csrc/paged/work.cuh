@@ -5,6 +5,8 @@
 //
 // The cache heads may be divided into bands, each with an equal stretch of the line and of the
 // parts. The parts of all bands then read the same tokens at the same time.
+//
+// Where items are few, PartFinder may give each a line of its own. A part walks that as any other.
 #pragma once
 
 #include <algorithm>
@@ -23,15 +25,16 @@ struct Price {
 
 // How a kernel cuts up requests, and what it pays.
 struct Tiling {
-  int tile_bits;       // a tile has 2^tile_bits tokens, which the heads of its item share
-  int row_bits;        // an item has at most 2^row_bits rows of a head
-  int few_rows;        // a request with at most so many rows for each cache head ...
-  int head_bits;       // ... has 2^head_bits cache heads in an item
-  Price few, many;     // by a request's rows
-  int least_share;     // at least either price of a tile
-  int pair_rows = 0;   // one with more rows, but at most so many, has two in an item
-  int most_whole = 0;  // an item whose tiles cost no more is not worth splitting
-  int bands = 1;       // divides the sets of heads of any request; 1 with a cutting
+  int tile_bits;             // a tile has 2^tile_bits tokens, which the heads of its item share
+  int row_bits;              // an item has at most 2^row_bits rows of a head
+  int few_rows;              // a request with at most so many rows for each cache head ...
+  int head_bits;             // ... has 2^head_bits cache heads in an item
+  Price few, many;           // by a request's rows
+  int least_share;           // at least either price of a tile
+  int pair_rows = 0;         // one with more rows, but at most so many, has two in an item
+  int most_whole = 0;        // an item whose tiles cost no more is not worth splitting
+  bool tries_apart = false;  // to give each item parts of its own; not with a cutting
+  int bands = 1;             // divides the sets of heads of any request; 1 with a cutting
 
   int most_indices(int rows) const {
     const int few = (rows < few_rows ? rows : few_rows) << head_bits;

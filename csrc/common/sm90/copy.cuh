@@ -13,11 +13,40 @@ enum class L2Policy : uint64_t { kNormal = 0x1000000000000000, kEvictFirst = 0x1
 // For a pointer that the compiler cannot tell is global.
 FMLA_DEVICE int load_global(const int32_t* source) { return __ldca(source); }
 
+// These have no branch.
+FMLA_DEVICE void store_global_if(bool live, uint64_t address, uint2 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3}; }" ::"r"(
+                   uint32_t{live}),
+               "l"(address), "r"(v.x), "r"(v.y)
+               : "memory");
+}
+
+FMLA_DEVICE void store_global_if(bool live, uint64_t address, uint4 v) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          uint32_t{live}),
+      "l"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+      : "memory");
+}
+
 // Copies 16 bytes. Where `live` is false it writes zeros and reads nothing.
 FMLA_DEVICE void copy_async(uint32_t target, const void* source, bool live) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(live ? 16 : 0)
                : "memory");
+}
+
+// The same for 16 bytes of row `index`, which is live unless negative. Written so, the address
+// takes one instruction and not six.
+template <int kOffset>
+FMLA_DEVICE void copy_async_of_row(uint32_t target, const void* first_row, int index,
+                                   uint32_t stride) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 low, high; .reg .b64 row; mov.b64 {low, high}, %1;"
+      "  mad.lo.cc.u32 low, %2, %3, low; madc.hi.u32 high, %2, %3, high; mov.b64 row, {low, high};"
+      "  setp.lt.s32 p, %2, 0; cp.async.cg.shared.global [%0], [row + %4], 16, p; }" ::"r"(target),
+      "l"(first_row), "r"(index), "r"(stride), "n"(kOffset)
+      : "memory");
 }
 
 FMLA_DEVICE void copy_async_8(uint32_t target, const void* source, bool live) {

@@ -33,6 +33,12 @@ FMLA_DEVICE T from_lane(T value, int lane) {
   return __shfl_sync(kAllLanes, value, lane);
 }
 
+// From one of the kLanes consecutive lanes that this one is among.
+template <int kLanes, class T>
+FMLA_DEVICE T from_team(T value, int member) {
+  return __shfl_sync(kAllLanes, value, member, kLanes);
+}
+
 template <class T>
 FMLA_DEVICE T* pointer_from_lane(T* pointer, int lane) {
   return reinterpret_cast<T*>(from_lane(reinterpret_cast<uint64_t>(pointer), lane));

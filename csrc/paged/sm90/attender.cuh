@@ -1,5 +1,6 @@
 // One warp's way through a piece whose tiles, or shares of them, it has to itself or with its
-// warpgroup. Memory is the bound here, so a tile is given up as soon as can be.
+// warpgroup. Memory is the bound here, so a tile is given up as soon as can be. Shared pieces come
+// here too where registers are too short for turns.
 #pragma once
 
 #include "paged/sm90/weigher.cuh"
@@ -16,8 +17,8 @@ FMLA_DEVICE void attend_apart(const Arguments& args, Memory<Shape>& memory, cons
   const Seat seat(args.work, piece.item, warp);
   const bool few = !Products::kByGroup && (Shape::kGroupProducts || seat.few);
   const bool idle = !Products::kByGroup && seat.first_row >= piece.item.rows;
-  const bool halves =
-      Shape::kTileSteps > 1 && !few && (Products::kByGroup || piece.item.rows <= seat.group_rows());
+  const bool halves = kTokens < Shape::kRows && Shape::kTileSteps > 1 && !few &&
+                      (Products::kByGroup || piece.item.rows <= seat.group_rows());
   const int rows = few ? kTokens : halves ? Shape::kRows / 2 : Shape::kRows;
   const int first_row = uniform(few ? (seat.head << piece.token_bits) +
                                           (warp % kGroupWarps >> piece.item.head_bits) * kTokens
@@ -30,14 +31,15 @@ FMLA_DEVICE void attend_apart(const Arguments& args, Memory<Shape>& memory, cons
   for (int tile = uniform(piece.begin_tile); tile < end; ++tile) {
     memory.stages.wait_for_contents(stage);
     if (turns >> (tile & 1) & 1) {
-      if constexpr (Products::kByGroup) products.fence_runs(stage.entry());
 #pragma unroll 1
       for (int row = first_row; row < end_row; row += kTokens) {
         const bool plain = weigher.is_plain(stage.entry());
         typename Softmax::Scores s;
         typename Softmax::Weights weights;
         products.score(s, memory.keys(stage), row);
-        weigher.run(s, plain, stage.entry(), tile, row, weights);
+        float added[2];
+        weigher.run(s, plain, stage.entry(), tile, row, weights, added);
+        weigher.count(added);
         products.add(sums, weights, args.values, memory.values(stage), row);
         if (Products::kByGroup) break;
       }

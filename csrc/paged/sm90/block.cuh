@@ -50,9 +50,9 @@ struct Shape {
   static constexpr int kParkedChannels = kWidens && kValues > 192 ? 192 : kCrowded ? 128 : 0;
   // A step of warpgroup products, and one that both warpgroups take.
   static constexpr int kGroupTokens = kCrowded ? 32 : 64, kTileSteps = kRows / kGroupTokens;
-  static constexpr int kSharedTokens = kKeys == 64 ? 128 : kGroupTokens;
-  // Whether registers allow one step to be weighed while the one before is added.
-  static constexpr bool kOverlaps = kSharedTokens <= 64 && (!kWidens || kKeys <= 128);
+  static constexpr int kSharedTokens = kKeys == 64 ? 128 : kWidens ? kGroupTokens : 64;
+  // Whether registers allow a batch with the scores of one step and the weights of another.
+  static constexpr bool kTakesTurns = kWidens || kValues < 256;
 
   // Each attender has shared memory of its own. Two widened steps overlap it, unless it has
   // queries.
@@ -70,17 +70,17 @@ struct Arguments {
   Deal deal;
   Scoring scoring;
   Source keys, values;
-  bool boxes;  // whether the copy engine can take both keys and values
+  bool boxes;    // whether the copy engine can take both keys and values
+  bool gathers;  // whether a Gather can copy the tiles that it cannot
   int box_rows;
   Timeline timeline;
   CUtensorMap key_map, value_map;
 };
 
 // What a copier says about its tile.
-struct alignas(4) TileNote {
+struct alignas(2) TileNote {
   bool plain;       // every score stands as it is
   bool impossible;  // a length or a page is out of range
-  bool boxed;       // the copy engine wrote it
 };
 
 // Entries that one side fills and the other drains, in order.
@@ -132,13 +132,26 @@ struct Ring {
 
 using Steps = Ring<2>;  // of widened keys or values
 
+// Whether both warpgroups of attenders take every step of a piece with many rows.
+FMLA_DEVICE bool is_shared(const Piece& piece) { return piece.item.rows > kGroupRows; }
+
 // The walker's pieces, for all the other warps. One with no tiles ends the part.
 struct PieceQueue : Ring<kPostedPieces> {
   Piece pieces[kPostedPieces];
+  bool shared_again[kPostedPieces];  // this piece is shared, and so was the one before
+  Piece deferred;
+
+  FMLA_DEVICE void init(int entry, int reading_warps) {
+    Ring::init(entry, 1, reading_warps);
+    if (entry < kPostedPieces) pieces[entry].item.rows = 0;
+  }
 
   FMLA_DEVICE void post(Cursor& at, const Piece& piece) {
     wait_for_room(at);
-    if (lane_id() == 0) pieces[at.entry()] = piece;
+    if (lane_id() == 0) {
+      pieces[at.entry()] = piece;
+      shared_again[at.entry()] = is_shared(piece) && is_shared(pieces[at.previous().entry()]);
+    }
     filled[at.entry()].arrive_if(lane_id() == 0);
     at.advance();
   }
@@ -200,9 +213,6 @@ struct Memory {
 FMLA_DEVICE int token_at(const Piece& piece, int tile, uint32_t row) {
   return ((tile - (row >> piece.token_bits)) << piece.token_bits) + row;
 }
-
-// Whether both warpgroups of attenders take every step of a piece with many rows.
-FMLA_DEVICE bool is_shared(const Piece& piece) { return piece.item.rows > kGroupRows; }
 
 // Its steps of so many tokens. A shared piece leaves out a last one that no row sees.
 template <class Shape, int kTokens>

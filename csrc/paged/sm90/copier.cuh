@@ -4,6 +4,7 @@
 #pragma once
 
 #include "paged/sm90/block.cuh"
+#include "paged/sm90/gather.cuh"
 
 namespace fmla::paged {
 
@@ -97,8 +98,11 @@ class Copier {
   FMLA_DEVICE bool exists(uint32_t page) const { return page < batch_.table.pages; }
 
   FMLA_DEVICE Slot slot_of(const Piece& piece, int tile, uint32_t row, int page) const {
-    return {page, batch_.place_of(token_at(piece, tile, row)),
-            piece.item.first_head + static_cast<int>((row << piece.item.head_bits) / Shape::kRows)};
+    return {page, batch_.place_of(token_at(piece, tile, row)), head_of(piece.item, row)};
+  }
+
+  static FMLA_DEVICE int head_of(const Item& item, uint32_t row) {
+    return item.first_head + (row << item.head_bits) / Shape::kRows;
   }
 
   FMLA_DEVICE void copy(const Piece& piece, int tile, Ids ids) {
@@ -109,21 +113,33 @@ class Copier {
     Barrier& filled = memory_.stages.filled[stage_.entry()];
     const bool whole = Shape::Values::kAlongTokens || any_lane(lies_in(piece.seen, piece, tile));
     TileNote note{.plain = lies_in(piece.seen_by_all, piece, tile) && args_.scoring.plain(),
-                  .impossible = piece.sequence.keys < 0,
-                  .boxed = any_lane(ids.boxed)};
-    if (note.boxed) {
+                  .impossible = piece.sequence.keys < 0};
+    const bool boxed = any_lane(ids.boxed);
+    if (boxed) {
       copy_boxes(piece, slot_of(piece, tile, fresh_lane_id() * kLaneRows, ids.pages[0]),
                  whole ? filled : landed());
       if (!whole) trim(piece, tile);
+    } else if (!Shape::Values::kAlongTokens && args_.gathers) {
+      gather(piece.item, ids, note);
     } else {
       copy_runs(piece, tile, ids, note);
     }
+    if (!boxed) show_to_products(piece);
     if (lane_id() == 0) memory_.notes[stage_.entry()] = note;
     filled.arrive_after_copies();
     sync_warp();
     const bool elected = elect_lane();
-    if (elected) filled.arrive_expecting(note.boxed && whole ? sizeof(memory_.tiles[0]) : 0);
+    if (elected) filled.arrive_expecting(boxed && whole ? sizeof(memory_.tiles[0]) : 0);
     if (kWarpArrivals > 1) filled.arrive_if(!elected);
+  }
+
+  // Warpgroup products see what lanes copied only after a fence, which would slow an attender.
+  FMLA_DEVICE void show_to_products(const Piece& piece) const {
+    if (!Shape::kGroupProducts || Shape::kWidens) return;
+    if (any_lane(args_.work.has_few_rows(piece.item.request))) return;
+    commit_copies();
+    wait_copies<0>();
+    fence_for_async_units();
   }
 
   FMLA_DEVICE void copy_boxes(const Piece& piece, Slot own, const Barrier& filled) {
@@ -194,22 +210,45 @@ class Copier {
     }
   }
 
-  FMLA_DEVICE void copy_runs(const Piece& piece, int tile, Ids ids, TileNote& note) {
-    const uint32_t keys = memory_.keys(stage_);
+  // Calls copy(first row, own page, lanes whose page exists) for every 32 rows.
+  template <class Copy>
+  FMLA_DEVICE void for_each_pass(Ids ids, TileNote& note, Copy copy) {
     memory_.stages.wait_for_room(stage_);
 #pragma unroll 1
     for (int first = 0; first < Shape::kRows; first += kWarpSize) {
-      const int row = first + lane_id(), page = ids.pages[0];
+      const int page = ids.pages[0];
 #pragma unroll
       for (int pass = 1; pass < kLaneRows; ++pass) ids.pages[pass - 1] = ids.pages[pass];
       const uint32_t present = lanes_where(exists(page));
       note.plain &= present == ~0u;
       note.impossible |= any_lane(page >= batch_.table.pages);
+      copy(first, page, present);
+      if (lane_id() == 0) memory_.present[stage_.entry()][first / kWarpSize] = present;
+    }
+  }
+
+  FMLA_DEVICE void copy_runs(const Piece& piece, int tile, Ids ids, TileNote& note) {
+    const uint32_t keys = memory_.keys(stage_);
+    for_each_pass(ids, note, [&](int first, int page, uint32_t present) {
+      const int row = first + lane_id();
       const Slot slot = slot_of(piece, tile, row, exists(page) ? page : 0);
       Shape::Keys::copy_runs(args_.keys, keys, first, slot, present);
       Shape::Values::copy_runs(args_.values, keys + Shape::kKeyBytes, first, slot, present);
       copy_scales<1>(row, slot, exists(page));
-      if (lane_id() == 0) memory_.present[stage_.entry()][first / kWarpSize] = present;
+    });
+  }
+
+  FMLA_DEVICE void gather(const Item item, Ids ids, TileNote& note) {
+    if constexpr (!Shape::Values::kAlongTokens) {
+      const uint32_t keys = memory_.keys(stage_);
+      for_each_pass(ids, note, [&](int first, int page, uint32_t) {
+        const int row = first + fresh_lane_id() % kWarpSize, head = head_of(item, row);
+        gather_rows(
+            exists(page) ? page : -1,
+            Gather<typename Shape::Keys>(args_.keys.pages, keys, row, head),
+            Gather<typename Shape::Values>(args_.values.pages, keys + Shape::kKeyBytes, row, head));
+        copy_scales<1>(row, {exists(page) ? page : 0, 0, head}, exists(page));
+      });
     }
   }
 

@@ -9,36 +9,22 @@
 #include "paged/sm90/attender.cuh"
 #include "paged/sm90/copier.cuh"
 #include "paged/sm90/turns.cuh"
+#include "paged/sm90/walker.cuh"
 
 namespace fmla::paged {
-
-FMLA_DEVICE void walk(const Arguments& args, const Start& start, PieceQueue& queue) {
-  PieceQueue::Cursor at;
-  const auto post = [&](const Piece& piece) { queue.post(at, piece); };
-  if (args.deal.pieces) {
-    wait_for_previous_kernel();
-    args.deal.walk(args.work, blockIdx.x, post);
-    post({});
-  } else {
-    const PartStart& found = start.walk(args.work, post);
-    post({});
-    if (lane_id() == 0) args.work.record_split(blockIdx.x, found);
-  }
-  if (lane_id() == 0) publish_to_next_kernel();
-}
 
 // The next piece's queries arrive while the last one's results are written, if registers allow.
 template <class Shape>
 FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) {
   PieceQueue& queue = memory.queue;
   typename Memory<Shape>::Stage stage;
-  QueryRows<Shape> queries;
   Sums<Shape> sums;
   PieceQueue::Cursor next, last;
   uint32_t widened = 0;
   for (bool first = true;; first = false, next.advance()) {
     const bool more = queue.wait_for_piece(next);
     const Piece& piece = queue.pieces[next.entry()];
+    QueryRows<Shape> queries{};  // left unset, its registers would be held all round the loop
     const auto load = [&] { queries.load(args, piece.item, Seat(args.work, piece.item, warp)); };
     if (!Shape::kCrowded && more) load();
     if (!first) {
@@ -55,11 +41,17 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
     queries.convert(args.work.results.q.dtype);
     queries.park(memory.exchange.own(warp));
     if constexpr (Shape::kGroupProducts) {
+      if (Shape::kWidens && any_lane(!args.work.has_few_rows(piece.item.request))) {
+        Widened<Shape>::begin_piece(queue, next);
+      }
       if (any_lane(is_shared(piece))) {
-        attend_in_turns(
-            args, memory, piece, warp, queries, sums,
-            GroupProducts<Shape, Shape::kSharedTokens>(queries, memory, piece, warp, widened),
-            stage);
+        const GroupProducts<Shape, Shape::kSharedTokens> products(queries, memory, piece, warp,
+                                                                  widened);
+        if constexpr (Shape::kTakesTurns) {
+          attend_in_turns(args, memory, piece, warp, queries, sums, products, stage);
+        } else {
+          attend_apart(args, memory, piece, warp, queries, sums, products, stage);
+        }
         continue;
       }
       if (!any_lane(args.work.has_few_rows(piece.item.request))) {
@@ -85,7 +77,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const int warp = warp_id();
   if (elect_lane()) {
     memory.stages.init(warp, Copier<Shape>::kArrivals, kAttenders);
-    memory.queue.init(warp, 1, Shape::kThreads / kWarpSize - 1);
+    memory.queue.init(warp, Shape::kThreads / kWarpSize - 1);
     if constexpr (Shape::kWidens) {
       memory.wide_keys.init(warp, kGroupWarps * kWarpArrivals, kAttenders);
       memory.wide_values.init(warp, kGroupWarps * kWarpArrivals, kAttenders);
@@ -99,10 +91,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
   sync_warp();
   warm_arguments(args);
-  const bool finds = warp / kGroupWarps == 1 && !args.deal.pieces;
-  Sequence guessed;
-  if (finds) guessed = memory.start.guess(args.work);
-  __syncthreads();
+  const bool finds = warp >= kGroupWarps && warp < kWarps && !args.deal.pieces;
+  const auto meet = [] { sync_threads<0, Shape::kThreads>(); };
+  finds ? memory.start.find(args.work, meet) : meet();
 
   constexpr int kGroups = Shape::kThreads / kGroupThreads;
   constexpr int kLaunched = 65536 / Shape::kThreads / 8 * 8;
@@ -120,7 +111,6 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
       Widener<Shape>::run(args.work, memory);
     }
   } else {
-    if (finds) memory.start.check(args.work, guessed);
     wait_for_previous_kernel();
     memory.recorder.when_on(args.timeline, [&] { memory.recorder.begin(args.timeline); });
     set_registers<kLaunched, Shape::kAttenderRegisters>();
@@ -150,6 +140,7 @@ void launch_shape(const PagedAttentionParams& p, Stream stream) {
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
+  args.gathers = may_gather(p);
   args.box_rows = box_rows(p);
   args.timeline = p.timeline;
   const ItemResults& results = args.work.results;

@@ -143,7 +143,6 @@ class GroupProducts {
       stride_ = uniform(is_shared(piece) ? 1 : 2);
       keys_at_ = values_at_ = Steps::Cursor(widened + uniform(stride_ > 1 ? turn : 0));
       widened += steps_of<Shape, kTokens>(piece);
-      Wide::begin_piece();
     }
     if constexpr (kHeldSteps < kQuerySteps) fence_for_async_units(), sync_attenders();
   }
@@ -157,11 +156,6 @@ class GroupProducts {
   FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source&, uint32_t values,
                        int row) {
     wait_for_values(), start_add(o, p, values, row), finish_add(o, p);
-  }
-
-  // What lanes copied is not yet visible to the products.
-  FMLA_DEVICE void fence_runs(int stage) const {
-    if (!Shape::kWidens && any_lane(!memory_.notes[stage].boxed)) fence_for_async_units();
   }
 
   FMLA_DEVICE void wait_for_keys() const {

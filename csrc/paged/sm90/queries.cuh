@@ -37,21 +37,25 @@ class QueryRows {
       const Pairs* const pairs = reinterpret_cast<const Pairs*>(row) + lane_id() % 4;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        uint2 both{};
+        uint2& both = loaded_[h][step];
         if constexpr (Shape::kEncoded) {
-          both = rows[h].live ? pairs[4 * step] : both;
+          both = rows[h].live ? pairs[4 * step] : uint2{};
         } else {
           both = {rows[h].live ? pairs[8 * step] : 0, rows[h].live ? pairs[8 * step + 4] : 0};
         }
-        first_pair(step, h) = both.x, second_pair(step, h) = both.y;
       }
     }
   }
 
-  // Makes them numbers of the products' type.
+  // Makes `steps` of what was loaded, as numbers of the products' type.
   FMLA_DEVICE void convert(Dtype dtype) {
     if (Shape::kEncoded && dtype == Dtype::kBfloat16) {
       factors[0] *= fit_float16(0), factors[1] *= fit_float16(1);
+    } else {
+      // Wide loads must be moved. The compiler would do a plain move at once, and wait for them.
+      const uint32_t zero = Shape::kEncoded ? uniform(0) : 0;
+      const auto keep = [&](uint32_t pair) { return pair ^ zero; };
+      take(0, keep), take(1, keep);
     }
   }
 
@@ -73,29 +77,34 @@ class QueryRows {
     return Parked::runs_on(room + first, 2 * (step - kHeldSteps));
   }
 
-  FMLA_DEVICE uint32_t& first_pair(int step, int h) { return h ? steps[step].y : steps[step].x; }
-  FMLA_DEVICE uint32_t& second_pair(int step, int h) { return h ? steps[step].w : steps[step].z; }
+  template <class Convert>
+  FMLA_DEVICE void take(int h, Convert convert) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      (h ? steps[step].y : steps[step].x) = convert(loaded_[h][step].x);
+      (h ? steps[step].w : steps[step].z) = convert(loaded_[h][step].y);
+    }
+  }
 
   // Turns a bfloat16 row into float16 numbers below 2^15, and returns the power of two they count.
   FMLA_DEVICE float fit_float16(int h) {
-    const auto for_each_pair = [&](auto visit) {
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        visit(first_pair(step, h)), visit(second_pair(step, h));
-      }
-    };
     uint32_t largest = 0;
-    for_each_pair([&](uint32_t pair) { largest = Bfloat16::larger(largest, pair); });
+#pragma unroll
+    for (const uint2& pairs : loaded_[h]) {
+      largest = Bfloat16::larger(largest, Bfloat16::larger(pairs.x, pairs.y));
+    }
     const float2 both = Bfloat16::unpack(largest);
     const float top = max_over_row(fmaxf(fabsf(both.x), fabsf(both.y)));
     const int unit = max(__float_as_int(top) >> 23, 15) - 14;  // its biased exponent
     const float inverse = __int_as_float((254 - unit) << 23);
-    for_each_pair([&](uint32_t& pair) {
+    take(h, [&](uint32_t pair) {
       const float2 x = Bfloat16::unpack(pair);
-      pair = Float16::pack(x.x * inverse, x.y * inverse);
+      return Float16::pack(x.x * inverse, x.y * inverse);
     });
     return __int_as_float(unit << 23);
   }
+
+  uint2 loaded_[2][kSteps];
 };
 
 }  // namespace fmla::paged

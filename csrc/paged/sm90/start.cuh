@@ -9,35 +9,35 @@ namespace fmla::paged {
 
 class Start {
  public:
+  static constexpr int kFinders = 2 * kGroupWarps;
+
   FMLA_DEVICE void init() { checked_.init(1); }
 
-  // One warpgroup calls both, with a barrier of the whole block between them.
-  FMLA_DEVICE Sequence guess(const Work& work) {
-    Sequence own{};
-    if (!is_guessed(work)) {
+  // The attenders call it. It calls meet(), a barrier of the whole block, once it has a guess.
+  // A loop keeps the finder's code to one copy: with two, small calls take half a microsecond more.
+  template <class Meet>
+  FMLA_DEVICE void find(const Work& work, Meet meet) {
+    const bool reads = is_guessed(work) && own_request() < work.batch.requests;
+    if (!is_guessed(work)) wait_for_previous_kernel();
+    Sequence own = reads ? work.batch.sequence<true>(own_request()) : Sequence{};
+    int attempt = 0;
+#pragma unroll 1
+    for (;; attempt = uniform(1)) {
+      PartFinder(work).find(blockIdx.x, starts_[attempt], warp_sums_, [&](int request) {
+        return is_guessed(work) ? own : work.batch.sequence(request);
+      });
+      if (attempt) {
+        sync_team<kFinders>();
+        break;
+      }
+      meet();
       wait_for_previous_kernel();
-    } else if (own_request() < work.batch.requests) {
-      own = work.batch.sequence<true>(own_request());
+      if (!is_guessed(work)) break;
+      const Sequence guessed = own;
+      if (reads) own = work.batch.sequence(own_request());
+      if (!any_lane(any_thread<2, kFinders * kWarpSize>(differ(guessed, own)))) break;
     }
-    PartFinder(work).find(blockIdx.x, starts_[0], warp_sums_, [&](int request) {
-      return is_guessed(work) ? own : work.batch.sequence(request);
-    });
-    return own;
-  }
-
-  FMLA_DEVICE void check(const Work& work, const Sequence& guessed) {
-    wait_for_previous_kernel();
-    bool wrong = false;
-    if (is_guessed(work)) {
-      wrong = any_thread<2, kGroupThreads>(own_request() < work.batch.requests &&
-                                           differ(guessed, work.batch.sequence(own_request())));
-    }
-    if (any_lane(wrong)) {
-      PartFinder(work).find(blockIdx.x, starts_[1], warp_sums_,
-                            [&](int request) { return work.batch.sequence(request); });
-      sync_team<kGroupWarps>();
-    }
-    if (own_request() == 0) right_ = wrong, checked_.arrive_if(true);
+    if (own_request() == 0) right_ = attempt, checked_.arrive_if(true);
   }
 
   // Calls visit(piece) for each piece of the part in turn, and returns where it started.
@@ -57,10 +57,10 @@ class Start {
  private:
   // With a cutting, `find` writes the records.
   static FMLA_DEVICE bool is_guessed(const Work& work) {
-    return work.batch.requests < kGroupThreads && !work.results.cutting.most;
+    return work.batch.requests < kFinders * kWarpSize && !work.results.cutting.most;
   }
 
-  static FMLA_DEVICE int own_request() { return thread_in_team<kGroupWarps>(); }
+  static FMLA_DEVICE int own_request() { return thread_in_team<kFinders>(); }
 
   static FMLA_DEVICE bool differ(const Sequence& a, const Sequence& b) {
     return (a.keys != b.keys) | (a.listed != b.listed) | (a.request.queries != b.request.queries) |
@@ -69,7 +69,7 @@ class Start {
 
   PartStart starts_[2];
   int right_;  // which of them
-  int64_t warp_sums_[kGroupWarps];
+  int64_t warp_sums_[kFinders];
   Barrier checked_;
 };
 

@@ -53,9 +53,9 @@ class Sums {
       halves = 1, apart *= 2;
     }
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      if (h == halves) break;
-      if (shared_rows) sync_attenders();
+    for (int h = 0; h < (Shape::kCrowded ? 2 : 1); ++h) {
+      if (h == halves || !shared_rows) break;
+      sync_attenders();
 #pragma unroll 1
       for (int half = warps / 2; half >= apart; half /= 2) {
         const int place = 2 * (rank & (half - 1)) + warp - rank;
@@ -64,14 +64,26 @@ class Sums {
         if (rank < half) take(h, exchange, place);
         sync_attenders();
       }
-      if (rank >= apart) continue;
-      const int index = piece.item.index(seat.head, seat.row(first_half + h));
-      store(h, RowTarget(args.work.results, piece, index), exchange.own(warp));
     }
+    if (rank >= apart) return;
+    const int index = piece.item.index(seat.head, seat.row(first_half + lane_id() % 2));
+    store(halves, RowTarget(args.work.results, piece, index), exchange.own(warp));
   }
 
  private:
   static constexpr int kPairs = Shape::kValueChannels / 8;  // of a row, in a lane
+
+  // A row in global memory, and the factor on its sums.
+  struct Output {
+    uint64_t channels;  // 0 for a row that is not live
+    float by;
+
+    // The row's four lanes store side by side.
+    template <class Words>
+    FMLA_DEVICE void store(int i, Words words) const {
+      store_global_if(channels, channels + (4 * i + lane_id() % 4) * sizeof(Words), words);
+    }
+  };
 
   FMLA_DEVICE float unit(int h) const { return Shape::kEncoded ? units[h] : 1; }
   FMLA_DEVICE float& at(int h, int pair, int e) {
@@ -112,23 +124,40 @@ class Sums {
     });
   }
 
-  FMLA_DEVICE void store(int h, const RowTarget& target, uint32_t own) {
-    const bool leads = target.live() && lane_id() % 4 == 0;
-    float by = target.normaliser(softmax[h]) * value_factor * unit(h);
-    if (leads) target.store_statistics(softmax[h]);
-    if (any_lane(target.is_float32())) return store_floats(h, by, target);
+  // Lanes with an odd number have the target of the second row, so that both are placed at once.
+  FMLA_DEVICE void store(int halves, const RowTarget& target, uint32_t own) {
+    const bool second = lane_id() % 2, live = target.live() && second < halves;
+    const bool leads = live && lane_id() % 4 < 2;
+    const RunningSoftmax row{second ? softmax[1].max : softmax[0].max,
+                             second ? softmax[1].sum : softmax[0].sum};
+    float by = target.normaliser(row) * value_factor * (second ? unit(1) : unit(0));
+    if (leads) target.store_statistics(row);
     if (any_lane(target.has_unit())) {
-      float tops[2] = {};
-      for_each_pair(h, [&](int, float x, float y) {
-        tops[0] = fmaxf(tops[0], fabsf(x)), tops[1] = fmaxf(tops[1], fabsf(y));
-      });
-      by = target.fit(max_over_row(fmaxf(tops[0], tops[1])), by, leads);
+      const float tops[] = {largest(0), any_lane(halves > 1) ? largest(1) : 0};
+      by = target.fit(second ? tops[1] : tops[0], by, leads);
     }
-    if (any_lane(target.dtype() == Dtype::kBfloat16)) {
-      store_pairs<Bfloat16>(h, by, target, own);
+    const auto channels = live ? reinterpret_cast<uint64_t>(target.channels()) : 0;
+    const Output outputs[] = {{from_team<4>(channels, 0), from_team<4>(by, 0)},
+                              {from_team<4>(channels, 1), from_team<4>(by, 1)}};
+    const auto for_each_row = [&](auto store_row) {
+      store_row(0);
+      if (halves > 1) store_row(1);
+    };
+    if (any_lane(target.is_float32())) {
+      for_each_row([&](int h) { store_floats(h, outputs[h]); });
+    } else if (any_lane(target.dtype() == Dtype::kBfloat16)) {
+      for_each_row([&](int h) { store_pairs<Bfloat16>(h, outputs[h], own); });
     } else {
-      store_pairs<Float16>(h, by, target, own);
+      for_each_row([&](int h) { store_pairs<Float16>(h, outputs[h], own); });
     }
+  }
+
+  FMLA_DEVICE float largest(int h) {
+    float tops[2] = {};
+    for_each_pair(h, [&](int, float x, float y) {
+      tops[0] = fmaxf(tops[0], fabsf(x)), tops[1] = fmaxf(tops[1], fabsf(y));
+    });
+    return max_over_row(fmaxf(tops[0], tops[1]));
   }
 
   // Channels 16 * i + 4 * t and the three after, where the columns are so ordered.
@@ -137,35 +166,33 @@ class Sums {
             at(h, 2 * i + 1, 1) * by};
   }
 
-  FMLA_DEVICE void store_floats(int h, float by, const RowTarget& target) {
-    if (!target.live()) return;
+  FMLA_DEVICE void store_floats(int h, Output out) {
     if constexpr (Shape::kChannelsInFours) {
-      float4* const row = static_cast<float4*>(target.channels()) + lane_id() % 4;
 #pragma unroll
-      for (int i = 0; i < kPairs / 2; ++i) row[4 * i] = four(h, i, by);
+      for (int i = 0; i < kPairs / 2; ++i) out.store(i, std::bit_cast<uint4>(four(h, i, out.by)));
     } else {
-      float2* const row = static_cast<float2*>(target.channels()) + lane_id() % 4;
-      for_each_pair(h, [&](int pair, float x, float y) { row[4 * pair] = {x * by, y * by}; });
+      for_each_pair(h, [&](int pair, float x, float y) {
+        out.store(pair, std::bit_cast<uint2>(float2{x * out.by, y * out.by}));
+      });
     }
   }
 
   // Pairs go through the warp's own shared memory, to come out as 16 bytes for each lane.
   template <class Result>
-  FMLA_DEVICE void store_pairs(int h, float by, const RowTarget& target, uint32_t own) {
+  FMLA_DEVICE void store_pairs(int h, Output out, uint32_t own) {
     const int lane = lane_id();
     if constexpr (Shape::kChannelsInFours) {
-      uint2* const row = static_cast<uint2*>(target.channels()) + lane % 4;
 #pragma unroll
       for (int i = 0; i < kPairs / 2; ++i) {
-        const float4 x = four(h, i, by);
-        if (target.live()) row[4 * i] = {Result::pack(x.x, x.y), Result::pack(x.z, x.w)};
+        const float4 x = four(h, i, out.by);
+        out.store(i, uint2{Result::pack(x.x, x.y), Result::pack(x.z, x.w)});
       }
     } else {
       const auto place = [&](int matrix, int g, int i) {
         return own + (i * kWarpSize + matrix * 8 + (g + 2 * matrix) % 8) * kRunBytes;
       };
       const auto packed = [&](int pair) {
-        return Result::pack(at(h, pair, 0) * by, at(h, pair, 1) * by);
+        return Result::pack(at(h, pair, 0) * out.by, at(h, pair, 1) * out.by);
       };
 #pragma unroll
       for (int i = 0; i < kPairs / 4; ++i) {
@@ -173,12 +200,11 @@ class Sums {
                        {packed(4 * i), packed(4 * i + 1), packed(4 * i + 2), packed(4 * i + 3)});
       }
       sync_warp();
-      uint4* const row = static_cast<uint4*>(target.channels()) + lane % 4;
+      uint4 runs[kPairs / 4];
 #pragma unroll
-      for (int i = 0; i < kPairs / 4; ++i) {
-        const uint4 run = load_shared(place(lane % 4, lane / 4, i));
-        if (target.live()) row[4 * i] = run;
-      }
+      for (int i = 0; i < kPairs / 4; ++i) runs[i] = load_shared(place(lane % 4, lane / 4, i));
+#pragma unroll
+      for (int i = 0; i < kPairs / 4; ++i) out.store(i, runs[i]);
       sync_warp();
     }
   }

@@ -22,17 +22,18 @@ struct SharedStep {
     return after;
   }
 
-  // Whether its tile has come, and needs no fence and no mask. It does not wait.
+  // Whether its tile has come, and needs no mask. It does not wait.
   FMLA_DEVICE bool is_usual(const Memory<Shape>& memory) const {
     // The note is read only after the answer: a load beside the test can overtake it.
-    const volatile TileNote& note = memory.notes[stage.entry()];
-    return memory.stages.has_contents(stage) && note.plain && (Shape::kWidens || note.boxed);
+    const volatile bool& plain = memory.notes[stage.entry()].plain;
+    return memory.stages.has_contents(stage) && plain;
   }
 };
 
 // A lone warp pays dearly for each branch, so a usual step takes the short way round the loop. The
 // warps of a warpgroup may differ on that, but must come back to the very same products: an inner
-// loop with a copy of them gives wrong sums.
+// loop with a copy of them gives wrong sums. The first step joins the loop on the long way, since a
+// second copy of that would push a short item's code out of the instruction cache.
 template <class Shape, class Products>
 FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, const Piece& piece,
                                  int warp, const QueryRows<Shape>& queries, Sums<Shape>& sums,
@@ -45,12 +46,10 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
   SharedStep<Shape> at{stage, uniform(piece.begin_tile), 0};
   typename Softmax::Scores s;
   typename Softmax::Weights weights;
-  bool plain, usual;
+  bool plain;
   const auto wait_for = [&](auto coming) {
     memory.stages.wait_for_contents(coming);
-    products.fence_runs(coming.entry());
     plain = weigher.is_plain(coming.entry());
-    usual = !any_lane(!plain || !weigher.may_keep_maxima());
   };
 
   wait_for(at.stage);
@@ -58,11 +57,18 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
   if (group == 1) take_turn(group);
   products.start_score(s, memory.keys(at.stage), at.row);
   pass_turn(group);
+  pin(sums.chunks);
   products.template finish_score<0>(s);
-  weigher.run(s, plain, at.stage.entry(), at.tile, at.row, weights);
-  if (left > 0) wait_for(at.next().stage);
+  bool fits = false, goes_on = false;
+  float added[2] = {};
 #pragma unroll 1
-  while (left > 0) {
+  while (true) {
+    if (any_lane(!goes_on)) {
+      if (any_lane(!fits)) weigher.run(s, plain, at.stage.entry(), at.tile, at.row, weights, added);
+      if (left == 0) break;
+      wait_for(at.next().stage);
+    }
+    weigher.count(added);
     const SharedStep<Shape> last = at;
     const auto finish_add = [&] {
       products.finish_add(sums, weights);
@@ -76,32 +82,18 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
     products.wait_for_values();
     products.start_add(sums, weights, memory.values(last.stage), last.row);
     pass_turn(group);
+    const bool usual = !any_lane(!(plain & weigher.may_keep_maxima()));
     products.template finish_score<1>(s);
-
-    bool weighed = false;
     if (usual) {
-      if (!Shape::kOverlaps) finish_add();
-      const bool goes_on = (left > 0) & at.next().is_usual(memory);
-      typename Softmax::Scores w;
-      float added[2];
-      const bool fits = weigher.try_maxima(s, w, added);
-      if (!Shape::kOverlaps) weigher.pack(w, weights);
-      const auto keep = [&] {
-        if (Shape::kOverlaps) pin(w), finish_add(), weigher.pack(w, weights);
-      };
-      if (!any_lane(!(goes_on & fits))) {
-        keep(), weigher.count(added);
-        continue;
-      }
-      keep();
-      weighed = !any_lane(!fits);
-      if (weighed) weigher.count(added);
-    } else {
       finish_add();
+      fits = weigher.try_maxima(s, weights, added);
+      goes_on = fits & (left > 0) & at.next().is_usual(memory);
+    } else {
+      finish_add(), fits = goes_on = false;
+      sync_warp();  // or the compiler takes the whole loop as divergent
     }
-    if (!weighed) weigher.run(s, plain, at.stage.entry(), at.tile, at.row, weights);
-    if (left > 0) wait_for(at.next().stage);
   }
+  weigher.count(added);
   if (group == 0) take_turn(group);
   products.add(sums, weights, args.values, memory.values(at.stage), at.row);
   memory.stages.release(stage = at.stage);

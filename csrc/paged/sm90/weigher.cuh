@@ -30,24 +30,18 @@ class Weigher {
   // Asked before the scores are ready, it takes no time.
   FMLA_DEVICE bool is_plain(int stage) const { return memory_.notes[stage].plain && ordered_; }
 
-  static FMLA_DEVICE void pack(const Scores& w, Weights& weights) {
-#pragma unroll
-    for (int i = 0; i < Products::kSteps; ++i) weights[i] = pack_8<Element>(w + 8 * i);
-  }
-
-  FMLA_DEVICE void run(Scores& s, bool plain, int stage, int tile, int row, Weights& weights) {
+  // The caller counts `added`, this lane's sums of the weights.
+  FMLA_DEVICE void run(Scores& s, bool plain, int stage, int tile, int row, Weights& weights,
+                       float (&added)[2]) {
     if (token_scales()) scale_tokens(s, memory_.scales[stage].keys + row);
     float factors[] = {queries_.factors[0], queries_.factors[1]};  // that the scores still lack
     if (any_lane(!plain)) {
-      for_each(s, [&](float& x, int h, int) { x = rounded_product(x, factors[h]); });
-      factors[0] = factors[1] = 1;
-      adjust(s, stage, token_at(piece_, tile, row), row);
+      adjust(s, factors, stage, token_at(piece_, tile, row), row);
     }
 
-    float added[2];
     // Where the softmax is the limit, a maximum is only looked for once weights grow large.
 #pragma unroll 1
-    for (bool raise = !Products::kByGroup || any_lane(!may_keep_maxima());; raise = true) {
+    for (bool raise = !kMayRetry || any_lane(!may_keep_maxima());; raise = true) {
       if (raise) raise_maxima(s, factors);
       Scores w;
       weigh(s, factors, w, added);
@@ -58,7 +52,6 @@ class Weigher {
       pack(w, weights);
       if (raise || !any_lane(!fit(added))) break;
     }
-    count(added);
   }
 
   // A huge weight would also set the units of rows that have token scales.
@@ -69,8 +62,10 @@ class Weigher {
 
   // The weights of a plain step under maxima that may be kept. If they do in every lane, the
   // caller counts `added`, and if not it calls `run`.
-  FMLA_DEVICE bool try_maxima(const Scores& s, Scores& w, float (&added)[2]) const {
+  FMLA_DEVICE bool try_maxima(const Scores& s, Weights& weights, float (&added)[2]) const {
+    Scores w;
     weigh<true>(s, queries_.factors, w, added);
+    pack(w, weights);
     return fit(added);
   }
 
@@ -80,8 +75,12 @@ class Weigher {
 
  private:
   using Element = typename Shape::Element;
-  static constexpr int kMaskTokens = std::min(kTokens, 64);
-  using Bits = std::conditional_t<kTokens <= 32, uint32_t, uint64_t>;  // one for each token
+  // A second try needs registers for both the scores and the weights.
+  static constexpr bool kMayRetry =
+      Products::kByGroup && (Shape::kTakesTurns || kTokens < Shape::kSharedTokens);
+  // Without one, a maximum may lag by so many powers of two, and is seldom raised.
+  static constexpr int kSlack = Products::kByGroup && !kMayRetry ? 4 : 0;
+  static constexpr int kWords = (kTokens + 31) / 32;  // with a bit for each token
   // Float16 weights reach 2^7, not 1, so that a long tail of small ones does not underflow.
   static constexpr int kHeadroom = std::is_same_v<Element, Float16> ? 7 : 0;
 
@@ -103,56 +102,57 @@ class Weigher {
     for_each(s, [&](float& x, int, int on) { x = rounded_product(x, scales[on]); });
   }
 
-  // The cap, ALiBi and the masks.
-  FMLA_DEVICE void adjust(Scores& s, int stage, int first_token, uint32_t row) {
-    if (scoring_.cap > 0) for_each(s, [&](float& x, int, int) { x = scoring_.capped(x); });
+  // The cap, ALiBi and the masks. Masks alone leave the factors for later.
+  FMLA_DEVICE void adjust(Scores& s, float (&factors)[2], int stage, int first_token,
+                          uint32_t row) {
     const Seat seat(args_.work, piece_.item, warp_);
     const int own_token = Products::token(0, fresh_lane_id() % 4, 0);
-    float distances[2];                   // from this lane's first token to the row's position
-    Bits seen[2][kTokens / kMaskTokens];  // from that token on
+    float distances[2];        // from this lane's first token to the row's position
+    uint32_t seen[2][kWords];  // from that token on
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int query = args_.work.results.group.quotient(piece_.item.first_row + seat.row(h));
       const Span span = args_.work.batch.seen(piece_.sequence, query, query);
 #pragma unroll
-      for (int on = 0; on < kTokens; on += kMaskTokens) {
-        const int first = first_token + on;
-        const Bits within = lowest(span.end - first) & ~lowest(span.begin - first);
-        seen[h][on / kMaskTokens] = (present(stage, row + on) & within) >> own_token;
+      for (int word = 0; word < kWords; ++word) {
+        const int first = first_token + 32 * word;
+        const uint32_t present =
+            memory_.present[stage][row / 32 + word] >> (kTokens < 32 ? row % 32 : 0);
+        seen[h][word] =
+            (present & lowest(span.end - first) & ~lowest(span.begin - first)) >> own_token;
       }
       distances[h] = piece_.sequence.position(query) - first_token - own_token;
       if (memory_.notes[stage].impossible) sums_.softmax[h].sum = kNan;
     }
-    if (scoring_.slopes.data) {
-      for_each(
-          s, [&](float& x, int h, int on) { x -= queries_.slopes[h] * fabsf(distances[h] - on); });
+    if (!(scoring_.plain() && ordered_)) {
+      for_each(s, [&](float& x, int h, int) { x = rounded_product(x, factors[h]); });
+      factors[0] = factors[1] = 1;
+      if (scoring_.cap > 0) for_each(s, [&](float& x, int, int) { x = scoring_.capped(x); });
+      if (scoring_.slopes.data) {
+        for_each(s, [&](float& x, int h, int on) {
+          x -= queries_.slopes[h] * fabsf(distances[h] - on);
+        });
+      }
     }
-    for_each(s, [&](float& x, int h, int on) {
-      x = seen[h][on / kMaskTokens] >> on % kMaskTokens & 1 ? x : -kInfinity;
-    });
+    for_each(
+        s, [&](float& x, int h, int on) { x = seen[h][on / 32] >> on % 32 & 1 ? x : -kInfinity; });
   }
 
-  FMLA_DEVICE Bits present(int stage, uint32_t row) const {
-    Bits bits = memory_.present[stage][row / 32] >> row % 32;
-    if constexpr (kTokens > 32) bits |= Bits{memory_.present[stage][row / 32 + 1]} << 32;
-    return bits;
-  }
-
-  static FMLA_DEVICE Bits lowest(int count) {
-    return count >= kMaskTokens ? ~Bits{0} : (Bits{1} << max(count, 0)) - 1;
-  }
+  static FMLA_DEVICE uint32_t lowest(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }
 
   // Most steps raise no row's maximum, and then the sums stay as they are.
   FMLA_DEVICE void raise_maxima(Scores& s, const float (&factors)[2]) {
     float top[2] = {-kInfinity, -kInfinity};
     for_each(s, [&](float& x, int h, int) { top[h] = fmaxf(top[h], x); });
     top[0] = top[0] * factors[0] - kHeadroom, top[1] = top[1] * factors[1] - kHeadroom;
-    if (!any_lane(top[0] > sums_.softmax[0].max || top[1] > sums_.softmax[1].max)) return;
+    if (!any_lane(top[0] > sums_.softmax[0].max + kSlack || top[1] > sums_.softmax[1].max + kSlack))
+      return;
+    const bool summed = any_lane(fmaxf(sums_.softmax[0].max, sums_.softmax[1].max) > -kInfinity);
     const float decays[] = {sums_.softmax[0].raise(max_over_row(top[0])),
                             sums_.softmax[1].raise(max_over_row(top[1]))};
     if (token_scales()) {
       sums_.units[0] *= decays[0], sums_.units[1] *= decays[1];
-    } else {
+    } else if (summed) {
       rescale(decays[0], decays[1]);
     }
   }
@@ -168,6 +168,11 @@ class Weigher {
       w[i] = fast_exp2(fmaf(s[i], factors[h], !kHasMaxima && max == -kInfinity ? 0 : -max));
       added[h] = i == 2 * h ? w[i] : added[h] + w[i];
     }
+  }
+
+  static FMLA_DEVICE void pack(const Scores& w, Weights& weights) {
+#pragma unroll
+    for (int i = 0; i < Products::kSteps; ++i) weights[i] = pack_8<Element>(w + 8 * i);
   }
 
   static FMLA_DEVICE bool fit(const float (&added)[2]) {

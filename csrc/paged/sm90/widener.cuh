@@ -13,8 +13,11 @@ struct Widened {
   using Values = Rows<Shape::kSharedTokens, Shape::kValueChannels, 2>;
 
   // The attenders and the wideners call it before a piece. The last one has then left the exchange
-  // and the rings, so neither side can mistake a phase that it has skipped.
-  static FMLA_DEVICE void begin_piece() { sync_threads<3, 3 * kGroupThreads>(); }
+  // and the rings, so neither side can mistake a phase that it has skipped. Shared pieces use no
+  // exchange and skip no phase, so between two of them the wideners run on.
+  static FMLA_DEVICE void begin_piece(const PieceQueue& queue, PieceQueue::Cursor at) {
+    if (any_lane(!queue.shared_again[at.entry()])) sync_threads<3, 3 * kGroupThreads>();
+  }
 
   static FMLA_DEVICE uint32_t keys(const Memory<Shape>& memory, Steps::Cursor at) {
     constexpr int kFirst = Shape::kRoomBytes - Shape::kWideBytes;
@@ -37,7 +40,7 @@ class Widener {
       const Stage stage(tiles);
       tiles = uniform(tiles + piece.end_tile - piece.begin_tile);
       if (any_lane(work.has_few_rows(piece.item.request))) continue;
-      Wide::begin_piece();
+      Wide::begin_piece(memory.queue, next);
       if (Shape::kSharedTokens != Shape::kGroupTokens && any_lane(is_shared(piece))) {
         widen_piece<Shape::kSharedTokens>(memory, piece, stage, at);
       } else {

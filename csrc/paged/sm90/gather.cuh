@@ -1,0 +1,58 @@
+// Copies rows that each have a page of their own. A copier competes with the attenders for every
+// instruction, so keys and values share one exchange of a row's page, and an address is a product.
+#pragma once
+
+#include <utility>
+
+#include "paged/sm90/layouts.cuh"
+
+namespace fmla::paged {
+
+inline bool may_gather(const PagedAttentionParams& p) {
+  const auto suits = [](const Pages& pages) {
+    return pages.channel_stride_bytes == kRunBytes &&
+           std::in_range<uint32_t>(pages.page_stride_bytes);
+  };
+  return p.table.page_size == 1 && suits(p.keys) && suits(p.values);
+}
+
+// A lane's share of 32 rows of keys or values. A team of lanes takes as many rows as it has lanes.
+template <class Layout>
+class Gather {
+ public:
+  static constexpr int kTeam = std::min(Layout::kRuns, kLineRuns);
+
+  FMLA_DEVICE Gather(const Pages& pages, uint32_t tile, uint32_t own_row, int head)
+      : run_(own_row % kTeam),
+        target_(tile + Layout::offset(own_row - run_, run_)),
+        source_(pages.data + head * pages.head_stride_bytes + run_ * kRunBytes),
+        stride_(pages.page_stride_bytes) {}
+
+  // The team's row i, which becomes zeros if its page is negative.
+  FMLA_DEVICE void copy(int i, int page) const {
+    const uint32_t target = (target_ ^ i * kRunBytes) + i * kLineBytes;
+    unrolled<(Layout::kRuns + kLineRuns - 1) / kLineRuns>([&]<int kLine>() {
+      constexpr int kOn = kLine * kLineRuns;
+      if (kOn + kTeam > Layout::kRuns && kOn + run_ >= Layout::kRuns) return;
+      copy_async_of_row<kLine * kLineBytes>(Layout::runs_on(target, kOn), source_, page, stride_);
+    });
+  }
+
+ private:
+  const uint32_t run_, target_;
+  const std::byte* const source_;
+  const uint32_t stride_;
+};
+
+template <class Layout>
+FMLA_DEVICE void gather_rows(int own_page, const Gather<Layout>& keys, const auto& values) {
+  constexpr int kTeam = Gather<Layout>::kTeam;
+  static_assert(std::decay_t<decltype(values)>::kTeam == kTeam);
+  int pages[kTeam];
+#pragma unroll
+  for (int i = 0; i < kTeam; ++i) pages[i] = from_team<kTeam>(own_page, i);
+#pragma unroll
+  for (int i = 0; i < kTeam; ++i) keys.copy(i, pages[i]), values.copy(i, pages[i]);
+}
+
+}  // namespace fmla::paged
