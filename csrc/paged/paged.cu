@@ -43,12 +43,18 @@ bool wants_bands(const PagedAttentionParams& p, bool split) {
          mean_room(p) >= kLeastBandedTokens;
 }
 
+// The cost of the longest item that is never cut. Few rows take their time by the byte, and the
+// widest tiles have twice as many.
+int most_whole(const PagedAttentionParams& p) {
+  return most_rows(p) <= kFewRows && key_bytes(p) > 3 * kLineBytes ? kMostWhole / 2 : kMostWhole;
+}
+
 // Where a token's heads lie side by side, a tile takes several, so that memory is read in longer
 // stretches.
 int head_bits(const PagedAttentionParams& p, bool split, int tile_rows) {
   if (!may_join_heads(p, split) || !lie_by_token(p)) return 0;
   // A few short requests are done sooner if each head has a block, and nothing is merged.
-  const bool is_short = mean_room(p) <= kMostWhole / kReadCost * tile_rows;
+  const bool is_short = mean_room(p) <= most_whole(p) / kReadCost * tile_rows;
   if (is_short && most_rows(p) <= kFewRows && 2 * all_heads(p) <= p.processors) return 0;
   int bits = std::countr_zero(static_cast<uint32_t>(p.q.cache_heads | kGroupWarps));
   // A piece's results grow with its heads, its rows and its width.
@@ -110,7 +116,7 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split, const Price& many) {
                 .many = many,
                 .least_share = std::max(kLeastShare, many.tile.value),
                 .pair_rows = pair_rows(p, split, rows),
-                .most_whole = kMostWhole};
+                .most_whole = most_whole(p)};
   if (has_rare_crossings(p, tiling)) tiling.few.item = tiling.many.item = kRareItemCost;
   tiling.bands = bands(p, split, tiling);
   tiling.tries_apart = split && has_few_items(p, tiling);
@@ -120,7 +126,7 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split, const Price& many) {
 // Such a call is spared the combine, which takes two microseconds even with nothing to do.
 bool is_too_short_to_cut(const PagedAttentionParams& p, const Tiling& tiling) {
   const bool few = most_rows(p) <= kFewRows;
-  const int tiles = kMostWhole / (few ? tiling.few : tiling.many).tile.value;
+  const int tiles = tiling.most_whole / (few ? tiling.few : tiling.many).tile.value;
   const int head_bits = few ? tiling.head_bits : most_rows(p) <= tiling.pair_rows;
   return !p.cutting.most && most_room(p) <= tiles << (tiling.tile_bits - head_bits);
 }

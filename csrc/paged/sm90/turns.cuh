@@ -85,9 +85,13 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
     const bool usual = !any_lane(!(plain & weigher.may_keep_maxima()));
     products.template finish_score<1>(s);
     if (usual) {
+      // If registers allow it looks first, and the compiler then begins to weigh before the wait.
+      constexpr bool kLooksFirst = !Shape::kWidens || kTokens <= 64;
+      const auto look = [&] { return (left > 0) & at.next().is_usual(memory); };
+      const bool next_is_usual = kLooksFirst && look();
       finish_add();
       fits = weigher.try_maxima(s, weights, added);
-      goes_on = fits & (left > 0) & at.next().is_usual(memory);
+      goes_on = fits & (kLooksFirst ? next_is_usual : look());
     } else {
       finish_add(), fits = goes_on = false;
       sync_warp();  // or the compiler takes the whole loop as divergent
