@@ -108,8 +108,8 @@ class PartFinder {
       const uint32_t item = rank / each, set = item / blocks, block = item - set * blocks;
       const uint32_t cost = cost_of_tiles(block);
       const int earlier = rank - item * each;  // parts of this item
-      const uint32_t least = price.tile.value;
-      const int own_share = max((cost - 1) / min(each, parts_for(cost)) + 1, least);
+      const int own_share =
+          max((cost - 1) / min(each, parts_for(cost)) + 1, static_cast<uint32_t>(price.tile.value));
       start = {.share = own_share,
                .position = int64_t{own_share} * (part - earlier) - price.item,
                .request = static_cast<int>(thread_in_team<kWarps>()),
