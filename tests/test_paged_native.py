@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from .accuracy import assert_same_bits
 from .cases import each, each_mask, random_lengths
 from .layouts import interleaved, moved, padded
 from .paged_cases import each_call, laid_out, make_paged, per_head
@@ -203,6 +204,15 @@ def test_fewer_items_of_many_rows_than_processors(native_backend, batch, format,
     make_paged(native_backend, *batch, format=format, window_left=window_left).check()
 
 
+@each("decodes", [0, 3, 9, 14, 40])
+def test_a_long_context_in_parts_of_its_own_beside_decodes(native_backend, decodes):
+    """Each decode takes a part, so the share must grow, and at last there are too few."""
+    if torch.version.hip or native_backend.device.type == "cpu":
+        pytest.skip("only Hopper's kernel gives items parts of their own")
+    lengths, queries = [40000, *[90] * decodes], [140, *[1] * decodes]
+    make_paged(native_backend, lengths, queries, heads=(4, 1)).check()
+
+
 @each("format", [None, "e4m3fn"])
 def test_a_short_prefill_after_a_long_context(native_backend, format):
     """A part takes the end of such an item after its other pieces."""
@@ -217,6 +227,15 @@ def test_bands_of_cache_heads(native_backend, heads, queries, window_left):
     """They need over 16 rows, and 1,024 tokens to a request."""
     lengths = [2900, 600, 3, 900][: len(queries)]
     make_paged(native_backend, lengths, queries, heads=heads, window_left=window_left).check()
+
+
+@each("page_size", [1, 16])
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+def test_queries_that_come_between_tiles(native_backend, widths, page_size):
+    """Those of over 64 rows take a stage. Short items put them in each, and with each copier."""
+    queries = [17, 32, 1, 20, 12, 25, 40] * (2 if native_backend.device.type == "cpu" else 40)
+    lengths = random_lengths(len(queries), 200)
+    make_paged(native_backend, lengths, queries, widths=widths, page_size=page_size).check()
 
 
 @each("queries", [9, 16, 17, 40])
@@ -241,7 +260,8 @@ def test_many_rows_that_wait_for_memory(native_backend, widths):
 @each("format", [None, "e4m3fn"])
 @pytest.mark.parametrize("widths", WIDTHS, ids=str)
 def test_a_causal_prefill_never_changes(native_backend, widths, format, page_size):
-    """A masked tile that lands just as a warp looks for it must not pass for a plain one."""
+    """A masked tile that lands just as a warp looks for it must not pass for a plain one, and
+    no tile may land on queries that a warp has yet to read."""
     if torch.version.hip or native_backend.device.type == "cpu":
         pytest.skip("only Hopper's kernel looks ahead")
     options = {"heads": (48, 4), "widths": widths, "format": format, "page_size": page_size}
@@ -275,11 +295,18 @@ def test_a_high_score_late_in_a_long_piece(native_backend, widths, format):
 
 
 @each("queries", [1, 8])
-@each_8_bit_format
-def test_the_widest_8_bit_cache_with_few_rows_alone(native_backend, format, queries):
-    """Such a call has a kernel of its own."""
-    options = {"format": format, "scales": "head", "widths": (256, 256)}
-    make_paged(native_backend, [900, 0, 70], queries, **options).check()
+@each("format", [None, "e4m3fn", "int8"])
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+def test_few_rows_alone_and_beside_many(native_backend, widths, format, queries):
+    """The two calls have different kernels, which batch invariance must not show."""
+    options = {"widths": widths} | ({"format": format, "scales": "head"} if format else {})
+    case = make_paged(native_backend, [40, 0, 70, 900], [20, *[queries] * 3], **options)
+    case.requests([1, 2, 3]).check()
+    results = []
+    for batch in (case.requests([3]), case):
+        out, lse = batch.run("batch", attention=batch.planned(enable_batch_invariant=True))
+        results.append((out[:, -queries:], lse[..., -queries:]))
+    assert_same_bits(*results)
 
 
 def test_a_long_unpaged_prefill(native_backend):

@@ -12,7 +12,7 @@ class PartFinder {
 
   // A team of kWarps warps calls it, and may read `start` after its next barrier. With fewer
   // requests than threads, each thread asks `sequence` only for the one with its own number.
-  template <int kWarps, class Read>
+  template <bool kMayTryApart, int kWarps, class Read>
   FMLA_DEVICE void find(int part, PartStart& start, int64_t (&warp_sums)[kWarps],
                         Read sequence) const {
     const Divisor& by_parts = work_.by_parts;
@@ -34,9 +34,8 @@ class PartFinder {
     const auto [before, total] = block_prefix(length, warp_sums);
     const int64_t share = max(share_of(total, by_parts), int64_t{work_.tiling.least_share});
     const int band = by_parts.quotient(part), first_head = band * work_.band_heads;
-    if (work_.tiling.tries_apart && each == 1 && find_apart(part, share, last, start, warp_sums)) {
-      return;
-    }
+    const bool tries_apart = kMayTryApart && work_.tiling.tries_apart && each == 1;
+    if (tries_apart && find_apart(part, band, share, last, start, warp_sums)) return;
     const int64_t begin = part * share, in_band = (part - band * by_parts.value) * share;
     if (thread_in_team<kWarps>() == 0 && in_band >= total) start = past_the_end(part, share);
 
@@ -81,41 +80,53 @@ class PartFinder {
 
   // Gives each item as many parts as its tiles fill shares, and so a line of its own: no part then
   // pays for two items, and few items are cut. False if there are not parts enough.
+  //
+  // The blocks of rows of a prefill are then cut alike, and find each other's tokens in L2. Where
+  // memory would not keep up otherwise, that is worth a somewhat larger share.
   template <int kWarps>
-  FMLA_DEVICE bool find_apart(int part, int64_t share, const Cost& own, PartStart& start,
+  FMLA_DEVICE bool find_apart(int part, int band, int64_t share, const Cost& own, PartStart& start,
                               int64_t (&warp_sums)[kWarps]) const {
-    constexpr int kMostShare = 1 << 20;
+    constexpr int kMostShare = 1 << 20, kMostRaises = 2, kSharingBit = 32;
+    if (any_lane(share > kMostShare)) return false;
     const Sequence& s = own.sequence;
     const Price& price = work_.price_of(s);
     const auto cost_of_tiles = [&](int block) { return item_cost(s, block) - price.item; };
-    const auto parts_for = [&](uint32_t cost) -> uint32_t {
-      return cost <= work_.tiling.most_whole ? 1 : (cost - 1) / static_cast<uint32_t>(share) + 1;
-    };
-    if (any_lane(share > kMostShare)) return false;
+    uint32_t most_share = share;
+    const auto parts_for = [&](uint32_t cost) { return (cost - 1) / most_share + 1; };
     const uint32_t blocks = blocks_of(s), parts = work_.by_parts.value;
-    const uint32_t each = blocks ? parts_for(cost_of_tiles(blocks - 1)) : 0;
-    // With more, rounding could leave room for the next item in the last of them.
-    const uint32_t most = min(work_.tiling.few.item, work_.tiling.many.item);
-    const int64_t wanted = each > most ? parts + 1 : int64_t{each} * blocks * own.sets;
-    sync_team<kWarps>();
-    const auto [before, total] = block_prefix(wanted, warp_sums);
-    if (any_lane(total > parts)) return false;
+    const uint32_t longest = blocks ? cost_of_tiles(blocks - 1) : 1;
+    const bool shares = blocks > 1 && s.keys >= Work::kLongTokens &&
+                        price.tile.value < 2 * work_.tiling.few.tile.value;
+    uint32_t each, wanted;
+    Prefix sums;  // of the parts wanted, and from kSharingBit on of those that share tokens
+#pragma unroll 1
+    for (int raises = 0;; ++raises, most_share += most_share / 16) {
+      each = parts_for(longest);
+      wanted = min(int64_t{each} * blocks * own.sets, int64_t{parts + 1});
+      sync_team<kWarps>();
+      sums = block_prefix(wanted + (int64_t{shares ? wanted : 0} << kSharingBit), warp_sums);
+      if (any_lane(static_cast<uint32_t>(sums.total) <= parts)) break;
+      if (any_lane(raises == kMostRaises || sums.total >> kSharingBit <= parts / 2)) return false;
+    }
 
-    const int band = work_.by_parts.quotient(part), in_band = part - band * parts;
-    const uint32_t rank = in_band - before;
-    if (thread_in_team<kWarps>() == 0 && in_band >= total) start = past_the_end(part, share);
+    const uint32_t in_band = part - band * parts, rank = in_band - sums.before;
+    if (thread_in_team<kWarps>() == 0 && in_band >= static_cast<uint32_t>(sums.total)) {
+      start = past_the_end(part, share);
+    }
     if (rank < wanted) {
       const uint32_t item = rank / each, set = item / blocks, block = item - set * blocks;
       const uint32_t cost = cost_of_tiles(block);
       const int earlier = rank - item * each;  // parts of this item
       const int own_share =
           max((cost - 1) / min(each, parts_for(cost)) + 1, static_cast<uint32_t>(price.tile.value));
+      const int first_head = band * work_.band_heads;
       start = {.share = own_share,
                .position = int64_t{own_share} * (part - earlier) - price.item,
                .request = static_cast<int>(thread_in_team<kWarps>()),
-               .head = band * work_.band_heads + static_cast<int>(set << own.head_bits),
+               .head = first_head + static_cast<int>(set << own.head_bits),
                .first_row = static_cast<int>(block << work_.tiling.row_bits),
-               .first_head = band * work_.band_heads,
+               .first_head = first_head,
+               .alone = true,
                .sequence = s};
       if (cost <= int64_t{earlier} * own_share) start = past_the_end(part, share);
     }

@@ -7,7 +7,7 @@ namespace {
 
 // Costs count quarters of the time in which an SM gets a tile while all are reading.
 constexpr int kReadCost = 4, kItemCost = 20, kRareItemCost = 64;
-constexpr int kLeastShare = 3 * kReadCost, kMostWhole = 6 * kReadCost;
+constexpr int kMostWhole = 6 * kReadCost;
 constexpr int kMostPieces = 20;  // of an item with several heads
 constexpr int kMostBands = 8, kLeastBandedTokens = 1024;
 
@@ -43,10 +43,15 @@ bool wants_bands(const PagedAttentionParams& p, bool split) {
          mean_room(p) >= kLeastBandedTokens;
 }
 
-// The cost of the longest item that is never cut. Few rows take their time by the byte, and the
-// widest tiles have twice as many.
+// The cost of the longest item that is not worth a combine. Few rows take their time by the byte,
+// and the widest tiles have twice as many.
 int most_whole(const PagedAttentionParams& p) {
   return most_rows(p) <= kFewRows && key_bytes(p) > 3 * kLineBytes ? kMostWhole / 2 : kMostWhole;
+}
+
+// The widest tiles take a lone SM longer than others, and so do those that it must gather.
+int least_share(const PagedAttentionParams& p) {
+  return (p.keys.channels > 192 || (may_gather(p) && !is_unpaged(p)) ? 2 : 3) * kReadCost;
 }
 
 // Where a token's heads lie side by side, a tile takes several, so that memory is read in longer
@@ -112,23 +117,20 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split, const Price& many) {
                 .row_bits = std::countr_zero(uint32_t{kAttenders * kWarpRows}),
                 .few_rows = kFewRows,
                 .head_bits = head_bits(p, split, rows),
-                .few = {kItemCost, Divisor(kReadCost)},
-                .many = many,
-                .least_share = std::max(kLeastShare, many.tile.value),
-                .pair_rows = pair_rows(p, split, rows),
-                .most_whole = most_whole(p)};
+                .few = {kItemCost, Divisor(kReadCost), most_whole(p)},
+                .many = {many.item, many.tile, 2 * many.item},
+                .pair_rows = pair_rows(p, split, rows)};
+  tiling.least_share = std::max(least_share(p), tiling.price_of(most_rows(p)).tile.value);
   if (has_rare_crossings(p, tiling)) tiling.few.item = tiling.many.item = kRareItemCost;
   tiling.bands = bands(p, split, tiling);
-  tiling.tries_apart = split && has_few_items(p, tiling);
   return tiling;
 }
 
 // Such a call is spared the combine, which takes two microseconds even with nothing to do.
 bool is_too_short_to_cut(const PagedAttentionParams& p, const Tiling& tiling) {
-  const bool few = most_rows(p) <= kFewRows;
-  const int tiles = tiling.most_whole / (few ? tiling.few : tiling.many).tile.value;
-  const int head_bits = few ? tiling.head_bits : most_rows(p) <= tiling.pair_rows;
-  return !p.cutting.most && most_room(p) <= tiles << (tiling.tile_bits - head_bits);
+  const int tiles = most_whole(p) / tiling.price_of(most_rows(p)).tile.value;
+  const int token_bits = tiling.tile_bits - tiling.head_bits_of(most_rows(p));
+  return !p.cutting.most && most_room(p) <= tiles << token_bits;
 }
 
 struct ListingArguments {
@@ -153,6 +155,7 @@ void launch_listing(const Work& work, const Deal& deal, Stream stream) {
 Work work_of(const PagedAttentionParams& p, const Price& many) {
   Work work(p, tiling_of(p, p.scratch, many), p.processors);
   if (is_too_short_to_cut(p, work.tiling)) work.results.records = nullptr;
+  work.tiling.tries_apart = work.results.records && has_few_items(p, work.tiling);
   return work;
 }
 

@@ -6,7 +6,7 @@
 // The cache heads may be divided into bands, each with an equal stretch of the line and of the
 // parts. The parts of all bands then read the same tokens at the same time.
 //
-// Where items are few, PartFinder may give each a line of its own. A part walks that as any other.
+// Where items are few, PartFinder may give each a line of its own.
 #pragma once
 
 #include <algorithm>
@@ -21,6 +21,13 @@ namespace fmla {
 struct Price {
   int item;
   Divisor tile;  // at most 31
+  int most_whole = 0;
+
+  // Whether an item whose tiles cost so much is not worth splitting. The smaller the share, the
+  // more processors would wait for it.
+  constexpr bool keeps_whole(int64_t tiles_cost, int64_t share) const {
+    return tiles_cost <= most_whole && tiles_cost <= share;
+  }
 };
 
 // How a kernel cuts up requests, and what it pays.
@@ -32,9 +39,14 @@ struct Tiling {
   Price few, many;           // by a request's rows
   int least_share;           // at least either price of a tile
   int pair_rows = 0;         // one with more rows, but at most so many, has two in an item
-  int most_whole = 0;        // an item whose tiles cost no more is not worth splitting
   bool tries_apart = false;  // to give each item parts of its own; not with a cutting
   int bands = 1;             // divides the sets of heads of any request; 1 with a cutting
+
+  // Of a request with so many rows for each cache head.
+  constexpr const Price& price_of(int rows) const { return rows <= few_rows ? few : many; }
+  constexpr int head_bits_of(int rows) const {
+    return rows <= few_rows ? head_bits : rows <= pair_rows;
+  }
 
   int most_indices(int rows) const {
     const int few = (rows < few_rows ? rows : few_rows) << head_bits;
@@ -58,10 +70,13 @@ struct PartStart {
   int64_t share, position;
   int request, head, first_row;
   int first_head;     // of its band
+  bool alone;         // the part has no other item
   Sequence sequence;  // unless the part lies past the last request
 };
 
 struct Work {
+  static constexpr int kLongTokens = 8192;  // of a prefill that must keep in step to stay in L2
+
   Batch batch;
   Tiling tiling;
   ItemResults results;
@@ -79,13 +94,8 @@ struct Work {
     return request.queries * results.group.value <= tiling.few_rows;
   }
 
-  FMLA_DEVICE int head_bits_of(const Sequence& s) const {
-    return has_few_rows(s.request) ? tiling.head_bits : rows_of(s) <= tiling.pair_rows;
-  }
-
-  FMLA_DEVICE const Price& price_of(const Sequence& s) const {
-    return has_few_rows(s.request) ? tiling.few : tiling.many;
-  }
+  FMLA_DEVICE int head_bits_of(const Sequence& s) const { return tiling.head_bits_of(rows_of(s)); }
+  FMLA_DEVICE const Price& price_of(const Sequence& s) const { return tiling.price_of(rows_of(s)); }
 
   // Calls visit(piece) for each piece of a part in turn. It ends early unless `may_go_on()`, which
   // it asks before it visits or reads anything.
@@ -101,20 +111,22 @@ struct Work {
         // An item in fixed pieces takes a turn for each, so that little is kept across a visit.
         for (int rank = 0; row < rows_of(sequence) && at < start.share;) {
           Piece piece = whole_item(sequence, head, row);
-          const auto& [item_cost, cost] = price_of(sequence);
+          const Price& price = price_of(sequence);
+          const Divisor& cost = price.tile;
           const int tiles = piece.end_tile - piece.begin_tile;
-          const int64_t origin = at + item_cost, after = origin + tiles * cost.value;
+          const int64_t origin = at + price.item, after = origin + tiles * cost.value;
           const int first = tiles_before(-origin, tiles, cost);
           const int end = tiles_before(start.share - origin, tiles, cost);
           bool taken = first < end;
-          if (results.cutting.most || !results.records || after - origin <= tiling.most_whole) {
+          if (results.cutting.most || !results.records ||
+              price.keeps_whole(after - origin, start.share)) {
             const int slots = (request * results.q.cache_heads + head) * results.cutting.most;
             taken = take_cut(piece, {first, end}, slots, rank);
           } else if (end - first < tiles) {
             piece.end_tile = piece.begin_tile + end, piece.begin_tile += first;
             piece.slot = Partials::slot(part, first == 0);
           }
-          if (rank == 0) at = after, row += 1 << tiling.row_bits;
+          if (rank == 0) at = start.alone ? start.share : after, row += 1 << tiling.row_bits;
           if (taken && !may_go_on()) return;
           if (taken) visit(piece);
         }
@@ -135,7 +147,7 @@ struct Work {
     // From the part's beginning to where the item's first and last tile start.
     const int64_t first = start.position - part * start.share + price.item;
     const int64_t last = first + (tiles - 1) * cost;
-    if (first >= 0 || last < 0 || tiles * cost <= tiling.most_whole) return;
+    if (first >= 0 || last < 0 || price.keeps_whole(tiles * cost, start.share)) return;
     const uint64_t share = start.share;
     const int earlier = (-first - 1) / share + 1, later = last / share;
     results.records[part] = {whole.item, part - earlier, earlier + 1 + later};

@@ -263,8 +263,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   memory.arguments.template fill<kBlockThreads>();
   __syncthreads();
   const Work& work = memory.arguments.get().work;
-  PartFinder(work).find(blockIdx.x, memory.start, memory.cost_sums,
-                        [&](int request) { return work.batch.sequence(request); });
+  PartFinder(work).find<false>(blockIdx.x, memory.start, memory.cost_sums,
+                               [&](int request) { return work.batch.sequence(request); });
   __syncthreads();
   if (threadIdx.x == 0) work.record_split(blockIdx.x, memory.start);
   work.walk(

@@ -15,7 +15,7 @@ FMLA_DEVICE void attend_apart(const Arguments& args, Memory<Shape>& memory, cons
   constexpr int kTokens = Products::kTokens;
   Softmax weigher(args, memory, piece, warp, queries, sums);
   const Seat seat(args.work, piece.item, warp);
-  const bool few = !Products::kByGroup && (Shape::kGroupProducts || seat.few);
+  const bool few = !Products::kByGroup && (Shape::kGroupProducts || !Shape::kManyRows || seat.few);
   const bool idle = !Products::kByGroup && seat.first_row >= piece.item.rows;
   const bool halves = kTokens < Shape::kRows && Shape::kTileSteps > 1 && !few &&
                       (Products::kByGroup || piece.item.rows <= seat.group_rows());

@@ -24,7 +24,7 @@ constexpr int kPostedPieces = 4;
 constexpr int tile_rows(int key_bytes) { return key_bytes > kLineBytes ? 64 : 128; }
 
 template <class Number_, int kKeys, int kValues, template <int, int, int> class KeyLayout = Rows,
-          template <int, int, int> class ValueLayout = Rows, bool kManyRows = true>
+          template <int, int, int> class ValueLayout = Rows, bool kManyRows_ = true>
 struct Shape {
   using Number = Number_;  // of the cache
   static constexpr bool kEncoded = std::is_same_v<Number, E4m3> || std::is_same_v<Number, Int8>;
@@ -39,6 +39,7 @@ struct Shape {
   // The sums of 16 channels are those of the even ones, then those of the odd ones.
   static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
 
+  static constexpr bool kManyRows = kManyRows_;  // whether a request may have more than kFewRows
   static constexpr bool kGroupProducts = kManyRows && !Values::kAlongTokens;
   static constexpr bool kWidens = kEncoded && kGroupProducts;
   static constexpr int kThreads = (kWarps + kWidens * kGroupWarps) * kWarpSize;
@@ -53,6 +54,11 @@ struct Shape {
   static constexpr int kSharedTokens = kKeys == 64 ? 128 : kWidens ? kGroupTokens : 64;
   // Whether registers allow a batch with the scores of one step and the weights of another.
   static constexpr bool kTakesTurns = kWidens || kValues < 256;
+
+  // Whether the queries of a shared piece can come as a tile does, in a stage ahead of its first.
+  using StagedQueries = Rows<2 * kGroupRows, kKeys, 2>;
+  static constexpr bool kStagesQueries =
+      kGroupProducts && !kEncoded && 2 * kGroupRows * kKeys * 2 <= kKeyBytes + kValueBytes;
 
   // Each attender has shared memory of its own. Two widened steps overlap it, unless it has
   // queries.
@@ -135,6 +141,11 @@ using Steps = Ring<2>;  // of widened keys or values
 // Whether both warpgroups of attenders take every step of a piece with many rows.
 FMLA_DEVICE bool is_shared(const Piece& piece) { return piece.item.rows > kGroupRows; }
 
+template <class Shape>
+FMLA_DEVICE bool has_staged_queries(const Piece& piece) {
+  return Shape::kStagesQueries && any_lane(is_shared(piece));
+}
+
 // The walker's pieces, for all the other warps. One with no tiles ends the part.
 struct PieceQueue : Ring<kPostedPieces> {
   Piece pieces[kPostedPieces];
@@ -198,6 +209,7 @@ struct Memory {
   uint32_t present[Shape::kStages][Shape::kRows / 32];  // a bit a row. Absent values are zeros
   Stages stages;
   Barrier landed[Shape::kStages];  // the boxes of a tile that its copier must trim
+  Barrier begun[kCopiers];         // each copier has asked for its first tile
   Steps wide_keys, wide_values;
   PieceQueue queue;
   Recorder<kGroupThreads> recorder;  // the first attender has rows in every piece

@@ -19,18 +19,25 @@ class Copier {
   FMLA_DEVICE void run(int index) {
     stage_.advance(index);
     int skipped = index;  // tiles of the next piece that come before this warp's first
+    bool first = true;
     for (PieceQueue::Cursor at; memory_.queue.wait_for_piece(at); memory_.queue.release(at)) {
       const Piece& piece = memory_.queue.pieces[at.entry()];
       const int end = uniform(piece.end_tile);
       int tile = uniform(piece.begin_tile) + skipped;
+      if (has_staged_queries<Shape>(piece) && --tile < uniform(piece.begin_tile)) {
+        copy_queries(piece.item);
+        if (first) memory_.begun[0].arrive_if(lane_id() == 0);  // as `wants_order` has it
+        tile += kCopiers, stage_.advance(kCopiers), first = false;
+      }
       Ids next = look_up(piece, tile);
       for (; tile < end; tile += kCopiers, stage_.advance(kCopiers)) {
         const Ids ids = next;
         next = look_up(piece, tile + kCopiers);
         if (ids.boxed) pace();
-        copy(piece, tile, ids);
+        copy(piece, tile, ids, first && wants_order(piece));
+        first = false;
       }
-      skipped = tile - end;
+      skipped = tile - end, first = false;
     }
   }
 
@@ -105,7 +112,18 @@ class Copier {
     return item.first_head + (row << item.head_bits) / Shape::kRows;
   }
 
-  FMLA_DEVICE void copy(const Piece& piece, int tile, Ids ids) {
+  // Whether other blocks of rows will want the same.
+  FMLA_DEVICE bool shares_tokens(const Item& item) const {
+    return any_lane(item.rows < item.request.queries * args_.work.results.group.value);
+  }
+
+  // Tiles that are asked for together all come when the last does. So a block asks for its first
+  // three in order, unless they are all it has and are quickly multiplied.
+  static FMLA_DEVICE bool wants_order(const Piece& piece) {
+    return any_lane(piece.item.rows > kFewRows || piece.end_tile - piece.begin_tile > kCopiers);
+  }
+
+  FMLA_DEVICE void copy(const Piece& piece, int tile, Ids ids, bool in_order) {
     const int own_token = token_at(piece, tile, fresh_lane_id() * kLaneRows);
     if (ids.boxed && any_lane(!exists(ids.pages[0]) & is_box_seen(piece.seen, own_token))) {
       ids = look_up_rows(piece, tile);
@@ -115,21 +133,43 @@ class Copier {
     TileNote note{.plain = lies_in(piece.seen_by_all, piece, tile) && args_.scoring.plain(),
                   .impossible = piece.sequence.keys < 0};
     const bool boxed = any_lane(ids.boxed);
+    if (in_order && stage_.entry() > 0) memory_.begun[stage_.entry() - 1].wait(0);
     if (boxed) {
       copy_boxes(piece, slot_of(piece, tile, fresh_lane_id() * kLaneRows, ids.pages[0]),
                  whole ? filled : landed());
-      if (!whole) trim(piece, tile);
-    } else if (!Shape::Values::kAlongTokens && args_.gathers) {
+    } else if (args_.gathers) {
       gather(piece.item, ids, note);
     } else {
       copy_runs(piece, tile, ids, note);
     }
+    if (in_order) memory_.begun[stage_.entry()].arrive_if(lane_id() == 0);
+    if (boxed && !whole) trim(piece, tile);
     if (!boxed) show_to_products(piece);
     if (lane_id() == 0) memory_.notes[stage_.entry()] = note;
+    fill(boxed && whole ? sizeof(memory_.tiles[0]) : 0);
+  }
+
+  FMLA_DEVICE void copy_queries(const Item& item) {
+    const ItemResults& results = args_.work.results;
+    memory_.stages.wait_for_room(stage_);
+#pragma unroll 1
+    for (int first = 0; first < 2 * kGroupRows; first += kWarpSize) {
+      const Row row = item.row(results.group, first + fresh_lane_id());
+      const auto* const own = static_cast<const std::byte*>(results.q.nope.data) +
+                              (row.live ? 2 * row.offset(results.q.nope) : 0);
+      copy_rows<typename Shape::StagedQueries>(own, kRunBytes, memory_.keys(stage_), first,
+                                               lanes_where(row.live));
+    }
+    fill(0);
+  }
+
+  // The stage is full once the lanes' copies have landed, and so many bytes from the copy engine.
+  FMLA_DEVICE void fill(uint32_t boxed_bytes) const {
+    Barrier& filled = memory_.stages.filled[stage_.entry()];
     filled.arrive_after_copies();
     sync_warp();
     const bool elected = elect_lane();
-    if (elected) filled.arrive_expecting(boxed && whole ? sizeof(memory_.tiles[0]) : 0);
+    if (elected) filled.arrive_expecting(boxed_bytes);
     if (kWarpArrivals > 1) filled.arrive_if(!elected);
   }
 
@@ -143,10 +183,7 @@ class Copier {
   }
 
   FMLA_DEVICE void copy_boxes(const Piece& piece, Slot own, const Barrier& filled) {
-    // Other blocks of rows will want the same tokens.
-    const bool shared =
-        piece.item.rows < piece.item.request.queries * args_.work.results.group.value;
-    const L2Policy policy = any_lane(shared) ? L2Policy::kNormal : L2Policy::kEvictFirst;
+    const L2Policy policy = shares_tokens(piece.item) ? L2Policy::kNormal : L2Policy::kEvictFirst;
     const uint32_t keys = memory_.keys(stage_);
     const int rows = box_rows();
 #pragma unroll 1
@@ -241,10 +278,12 @@ class Copier {
   FMLA_DEVICE void gather(const Item item, Ids ids, TileNote& note) {
     if constexpr (!Shape::Values::kAlongTokens) {
       const uint32_t keys = memory_.keys(stage_);
+      // Only the widest steps leave a copier the time, and only if its tokens are in L2.
+      const bool gently = Shape::kManyRows && !Shape::kTakesTurns && shares_tokens(item);
       for_each_pass(ids, note, [&](int first, int page, uint32_t) {
         const int row = first + fresh_lane_id() % kWarpSize, head = head_of(item, row);
         gather_rows(
-            exists(page) ? page : -1,
+            exists(page) ? page : -1, gently,
             Gather<typename Shape::Keys>(args_.keys.pages, keys, row, head),
             Gather<typename Shape::Values>(args_.values.pages, keys + Shape::kKeyBytes, row, head));
         copy_scales<1>(row, {exists(page) ? page : 0, 0, head}, exists(page));

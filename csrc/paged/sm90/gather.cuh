@@ -44,10 +44,21 @@ class Gather {
   const uint32_t stride_;
 };
 
+// A burst of copies holds up the products of the attenders that share this warp's scheduler, and
+// their warpgroups wait for them. `gently`, each row's exchange waits behind the last row's copies.
 template <class Layout>
-FMLA_DEVICE void gather_rows(int own_page, const Gather<Layout>& keys, const auto& values) {
+FMLA_DEVICE void gather_rows(int own_page, bool gently, const Gather<Layout>& keys,
+                             const auto& values) {
   constexpr int kTeam = Gather<Layout>::kTeam;
   static_assert(std::decay_t<decltype(values)>::kTeam == kTeam);
+  if (gently) {
+#pragma unroll 1
+    for (int i = 0; i < kTeam; ++i) {
+      const int page = from_team<kTeam>(own_page, i);
+      keys.copy(i, page), values.copy(i, page);
+    }
+    return;
+  }
   int pages[kTeam];
 #pragma unroll
   for (int i = 0; i < kTeam; ++i) pages[i] = from_team<kTeam>(own_page, i);

@@ -25,7 +25,11 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
     const bool more = queue.wait_for_piece(next);
     const Piece& piece = queue.pieces[next.entry()];
     QueryRows<Shape> queries{};  // left unset, its registers would be held all round the loop
-    const auto load = [&] { queries.load(args, piece.item, Seat(args.work, piece.item, warp)); };
+    const auto load = [&] {
+      const Seat seat(args.work, piece.item, warp);
+      queries.load_factors(args, piece.item, seat);
+      if (!has_staged_queries<Shape>(piece)) queries.load(args.work.results, piece.item, seat);
+    };
     if (!Shape::kCrowded && more) load();
     if (!first) {
       const Piece& done = queue.pieces[last.entry()];
@@ -38,6 +42,11 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
     }
     if (!more) return;
     if (Shape::kCrowded) load();
+    if (has_staged_queries<Shape>(piece)) {
+      memory.stages.wait_for_contents(stage);
+      queries.read(memory.keys(stage), warp);
+      stage.advance();
+    }
     queries.convert(args.work.results.q.dtype);
     queries.park(memory.exchange.own(warp));
     if constexpr (Shape::kGroupProducts) {
@@ -50,6 +59,8 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
         if constexpr (Shape::kTakesTurns) {
           attend_in_turns(args, memory, piece, warp, queries, sums, products, stage);
         } else {
+          static_assert(Shape::kParkedChannels > 0, "or `products` would have made no fence");
+          release_queries(memory, stage);
           attend_apart(args, memory, piece, warp, queries, sums, products, stage);
         }
         continue;
@@ -83,6 +94,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
       memory.wide_values.init(warp, kGroupWarps * kWarpArrivals, kAttenders);
     }
     if (warp < Shape::kStages) memory.landed[warp].init(1);
+    if (warp < kCopiers) memory.begun[warp].init(1);
     if (warp == kWarps - 3) memory.start.init();
     fence_for_async_units();
     if (warp == kWarps - 2 && args.boxes) prefetch_map(args.key_map);
@@ -93,7 +105,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   warm_arguments(args);
   const bool finds = warp >= kGroupWarps && warp < kWarps && !args.deal.pieces;
   const auto meet = [] { sync_threads<0, Shape::kThreads>(); };
-  finds ? memory.start.find(args.work, meet) : meet();
+  finds ? memory.start.template find<Shape::kManyRows>(args.work, meet) : meet();
 
   constexpr int kGroups = Shape::kThreads / kGroupThreads;
   constexpr int kLaunched = 65536 / Shape::kThreads / 8 * 8;
@@ -122,7 +134,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 Work work_of(const PagedAttentionParams& p, const Price& many);
 
 // The softmax takes its time by the token, and narrow tokens have tiles of twice as many. To begin
-// and finish an item takes as long as some 350 tokens.
+// and finish an item takes as long as some 350 tokens, or 200 of the widest with staged queries.
 template <class Shape>
 Price price_of_many_rows() {
   if (!Shape::kGroupProducts) return {20, Divisor(Shape::kEncoded ? 24 : 12)};
@@ -130,7 +142,8 @@ Price price_of_many_rows() {
                                       : Shape::kRows > 64        ? 9
                                                                  : 10)
                                    : (Shape::kRows > 64 ? 9 : 6);
-  return {tile * 352 / Shape::kRows, Divisor(tile)};
+  const int item_tokens = Shape::kCrowded && Shape::kStagesQueries ? 208 : 352;
+  return {tile * item_tokens / Shape::kRows, Divisor(tile)};
 }
 
 template <class Shape>
@@ -140,7 +153,7 @@ void launch_shape(const PagedAttentionParams& p, Stream stream) {
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
-  args.gathers = may_gather(p);
+  args.gathers = !Shape::Values::kAlongTokens && may_gather(p);
   args.box_rows = box_rows(p);
   args.timeline = p.timeline;
   const ItemResults& results = args.work.results;
@@ -152,13 +165,22 @@ void launch_shape(const PagedAttentionParams& p, Stream stream) {
   if (results.records) launch_combine(results, stream);
 }
 
+// A call of few rows has a kernel of its own. It starts sooner, as there is less code to fetch, and
+// no wideners take the room of tiles.
+template <class Number, int kKeys, int kValues>
+void launch_rows(const PagedAttentionParams& p, Stream stream) {
+  if (p.q.queries * p.q.group > kFewRows)
+    return launch_shape<Shape<Number, kKeys, kValues>>(p, stream);
+  launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, false>>(p, stream);
+}
+
 // Every layout has a kernel at a width of 128.
 template <class Number>
 void launch_layouts(const PagedAttentionParams& p, Stream stream) {
   if (p.keys.channels != 128 || p.values.channels != 128) {
     throw std::invalid_argument("there is no native kernel for the widths of this paged cache");
   }
-  if (!p.values.along_tokens) return launch_shape<Shape<Number, 128, 128>>(p, stream);
+  if (!p.values.along_tokens) return launch_rows<Number, 128, 128>(p, stream);
   if (p.keys.channel_stride_bytes == kRunBytes) {
     return launch_shape<Shape<Number, 128, 128, Rows, Columns>>(p, stream);
   }
@@ -172,16 +194,10 @@ void launch_widths(const PagedAttentionParams& p, Stream stream) {
   const auto has = [&](int keys, int values) {
     return rows && p.keys.channels == keys && p.values.channels == values;
   };
-  if (has(64, 64)) return launch_shape<Shape<Number, 64, 64>>(p, stream);
-  if (has(192, 128)) return launch_shape<Shape<Number, 192, 128>>(p, stream);
-  if (has(192, 192)) return launch_shape<Shape<Number, 192, 192>>(p, stream);
-  if (has(256, 256)) {
-    // Wideners take the room of two tiles here, so a call with only few rows goes without them.
-    using Any = Shape<Number, 256, 256>;
-    using Few = Shape<Number, 256, 256, Rows, Rows, !Any::kWidens>;
-    const bool few = p.q.queries * p.q.group <= kFewRows;
-    return few ? launch_shape<Few>(p, stream) : launch_shape<Any>(p, stream);
-  }
+  if (has(64, 64)) return launch_rows<Number, 64, 64>(p, stream);
+  if (has(192, 128)) return launch_rows<Number, 192, 128>(p, stream);
+  if (has(192, 192)) return launch_rows<Number, 192, 192>(p, stream);
+  if (has(256, 256)) return launch_rows<Number, 256, 256>(p, stream);
   launch_layouts<Number>(p, stream);
 }
 

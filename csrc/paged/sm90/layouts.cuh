@@ -57,12 +57,10 @@ inline Planes planes_of(const Pages& pages, const PagedAttentionParams& p, int64
 
 // For runs along channels. Lanes take up to 128 bytes of a row; an absent row becomes zeros.
 template <class Layout>
-FMLA_DEVICE void copy_rows(const Pages& pages, uint32_t tile, int first_row, Slot slot,
+FMLA_DEVICE void copy_rows(const std::byte* own, int64_t run_stride, uint32_t tile, int first_row,
                            uint32_t present) {
   constexpr int kLanes = std::min(Layout::kRuns, kLineRuns), kRows = kWarpSize / kLanes;
   constexpr int kTogether = 4;  // a lone warp would wait for each exchange of addresses
-  const int64_t run_stride = Layout::kMayBeStrided ? pages.channel_stride_bytes : kRunBytes;
-  const std::byte* const own = slot.in(pages);
   const uint32_t lane = fresh_lane_id() % kWarpSize, run = lane % kLanes;
 #pragma unroll 1
   for (int batch = 0; batch < kWarpSize; batch += kTogether * kRows) {
@@ -125,14 +123,14 @@ struct Rows {
 
   static FMLA_DEVICE void copy_runs(const Source& source, uint32_t tile, int first_row, Slot slot,
                                     uint32_t present) {
-    copy_rows<Rows>(source.pages, tile, first_row, slot, present);
+    const int64_t run_stride = kMayBeStrided ? source.pages.channel_stride_bytes : kRunBytes;
+    copy_rows<Rows>(slot.in(source.pages), run_stride, tile, first_row, present);
   }
 };
 
 // [16 rows][run][row][16 bytes], for x-packed keys.
 template <int kRows, int kChannels, int kNumberBytes>
 struct Packed {
-  static constexpr bool kMayBeStrided = true;
   static constexpr int kRuns = kChannels * kNumberBytes / kRunBytes;
   static constexpr int kLine = kStepTokens * kRunBytes, kStepBytes = kRuns * kLine;
 
@@ -160,7 +158,8 @@ struct Packed {
 
   static FMLA_DEVICE void copy_runs(const Source& source, uint32_t tile, int first_row, Slot slot,
                                     uint32_t present) {
-    copy_rows<Packed>(source.pages, tile, first_row, slot, present);
+    const Pages& pages = source.pages;
+    copy_rows<Packed>(slot.in(pages), pages.channel_stride_bytes, tile, first_row, present);
   }
 };
 

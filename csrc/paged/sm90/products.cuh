@@ -144,7 +144,10 @@ class GroupProducts {
       keys_at_ = values_at_ = Steps::Cursor(widened + uniform(stride_ > 1 ? turn : 0));
       widened += steps_of<Shape, kTokens>(piece);
     }
-    if constexpr (kHeldSteps < kQuerySteps) fence_for_async_units(), sync_attenders();
+    if constexpr (kHeldSteps < kQuerySteps) {
+      fence_for_async_units();
+      sync_threads_at<kGroupThreads>(6 + warp / kGroupWarps);
+    }
   }
 
   static FMLA_DEVICE int token(int j, int t, int e) { return 8 * j + 2 * t + e; }

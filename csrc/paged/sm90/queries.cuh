@@ -19,16 +19,17 @@ class QueryRows {
   float factors[2];  // from products to scores
   float slopes[2];
 
-  // Starts the loads. Over an 8-bit cache a lane takes four neighbouring channels of each 16.
-  FMLA_DEVICE void load(const Arguments& args, const Item& item, const Seat& seat) {
-    const ItemResults& results = args.work.results;
+  FMLA_DEVICE void load_factors(const Arguments& args, const Item& item, const Seat& seat) {
     factors[0] = factors[1] = args.scoring.key_factor(item.first_head + seat.head);
-    const Row rows[] = {item.row(results.group, item.index(seat.head, seat.row(0))),
-                        item.row(results.group, item.index(seat.head, seat.row(1)))};
     slopes[0] = slopes[1] = 0;
-    if (args.scoring.slopes.data) {
-      slopes[0] = args.scoring.slope(rows[0]), slopes[1] = args.scoring.slope(rows[1]);
-    }
+    if (!args.scoring.slopes.data) return;
+    slopes[0] = args.scoring.slope(row_of(args.work.results, item, seat, 0));
+    slopes[1] = args.scoring.slope(row_of(args.work.results, item, seat, 1));
+  }
+
+  // Starts the loads. Over an 8-bit cache a lane takes four neighbouring channels of each 16.
+  FMLA_DEVICE void load(const ItemResults& results, const Item& item, const Seat& seat) {
+    const Row rows[] = {row_of(results, item, seat, 0), row_of(results, item, seat, 1)};
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const auto* const row =
@@ -44,6 +45,19 @@ class QueryRows {
           both = {rows[h].live ? pairs[8 * step] : 0, rows[h].live ? pairs[8 * step + 4] : 0};
         }
       }
+    }
+  }
+
+  // In place of `load`, from a stage.
+  FMLA_DEVICE void read(uint32_t stage, int warp) {
+    using Staged = typename Shape::StagedQueries;
+    const uint32_t lane = fresh_lane_id();
+    const uint32_t first =
+        stage + Staged::offset(warp * kWarpRows + lane % kWarpRows, lane / kWarpRows);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint4 m = load_matrices(Staged::runs_on(first, 2 * step));
+      loaded_[0][step] = {m.x, m.z}, loaded_[1][step] = {m.y, m.w};
     }
   }
 
@@ -71,6 +85,11 @@ class QueryRows {
   }
 
  private:
+  static FMLA_DEVICE Row row_of(const ItemResults& results, const Item& item, const Seat& seat,
+                                int h) {
+    return item.row(results.group, item.index(seat.head, seat.row(h)));
+  }
+
   static FMLA_DEVICE uint32_t parked(uint32_t room, int step) {
     const uint32_t row = lane_id() % kWarpRows;
     const uint32_t first = row / 8 * kParkedBytes + Parked::offset(row % 8, lane_id() / kWarpRows);
@@ -106,5 +125,13 @@ class QueryRows {
 
   uint2 loaded_[2][kSteps];
 };
+
+// Gives up the stage of a shared piece's queries, before that of its `first` tile. A product must
+// have used them, or a fence have followed the loads: an arrival can overtake a load that waits
+// behind the last piece's stores, and the copy engine then overwrites what it was to read.
+template <class Shape>
+FMLA_DEVICE void release_queries(Memory<Shape>& memory, typename Memory<Shape>::Stage first) {
+  if (Shape::kStagesQueries) memory.stages.drained[first.previous().entry()].arrive_for_warp();
+}
 
 }  // namespace fmla::paged

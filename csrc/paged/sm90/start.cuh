@@ -15,7 +15,7 @@ class Start {
 
   // The attenders call it. It calls meet(), a barrier of the whole block, once it has a guess.
   // A loop keeps the finder's code to one copy: with two, small calls take half a microsecond more.
-  template <class Meet>
+  template <bool kMayTryApart, class Meet>
   FMLA_DEVICE void find(const Work& work, Meet meet) {
     const bool reads = is_guessed(work) && own_request() < work.batch.requests;
     if (!is_guessed(work)) wait_for_previous_kernel();
@@ -23,9 +23,9 @@ class Start {
     int attempt = 0;
 #pragma unroll 1
     for (;; attempt = uniform(1)) {
-      PartFinder(work).find(blockIdx.x, starts_[attempt], warp_sums_, [&](int request) {
-        return is_guessed(work) ? own : work.batch.sequence(request);
-      });
+      PartFinder(work).find<kMayTryApart>(
+          blockIdx.x, starts_[attempt], warp_sums_,
+          [&](int request) { return is_guessed(work) ? own : work.batch.sequence(request); });
       if (attempt) {
         sync_team<kFinders>();
         break;

@@ -59,6 +59,7 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
   pass_turn(group);
   pin(sums.chunks);
   products.template finish_score<0>(s);
+  release_queries(memory, stage);
   bool fits = false, goes_on = false;
   float added[2] = {};
 #pragma unroll 1

@@ -9,10 +9,9 @@ namespace fmla::paged {
 // a part that begins within such an item takes that piece last. All the parts then begin their
 // items together, and end them together.
 FMLA_DEVICE bool is_long_tail(const Work& work, const Piece& piece) {
-  constexpr int kLongTokens = 8192;
   return piece.slot == Partials::slot(blockIdx.x, false) && !work.results.cutting.most &&
          work.rows_of(piece.sequence) > piece.item.rows &&
-         piece.seen.end - piece.seen.begin >= kLongTokens;
+         piece.seen.end - piece.seen.begin >= Work::kLongTokens;
 }
 
 FMLA_DEVICE void walk(const Arguments& args, const Start& start, PieceQueue& queue) {
