@@ -387,10 +387,10 @@ void launch_combine(const Results& results, int blocks, Stream stream) {
   }
 }
 
-void launch_combine(const ItemResults& results, Stream stream) {
+void launch_combine(const ItemResults& results, bool busy, Stream stream) {
   const int vectors = results.slot_rows * results.row_vectors.value;
-  // More than two blocks to a processor would start in waves, which delay the next kernel.
-  int runs = vectors > kThreads * Floats::kInFlightOfTwo ? 2 : 1;
+  int runs = (vectors - 1) / (kThreads * Floats::kInFlightOfTwo) + 1;
+  if (busy) runs = std::min(runs, 2);  // more would start in waves, and delay the next kernel
   if (results.cutting.most) runs = (results.parts - 1) / results.record_count + 1;
   const LaunchShape shape{.grid = dim3(results.record_count, runs), .threads = kThreads};
   if (results.q.out_dtype == Dtype::kBfloat16) {

@@ -86,6 +86,7 @@ struct ItemResults {
   }
 };
 
-void launch_combine(const ItemResults& results, Stream stream);
+// If the main loop is `busy`, it leaves no processor free for the combine's blocks to start on.
+void launch_combine(const ItemResults& results, bool busy, Stream stream);
 
 }  // namespace fmla

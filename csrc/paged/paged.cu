@@ -111,14 +111,34 @@ bool has_few_items(const PagedAttentionParams& p, const Tiling& tiling) {
   return !p.cutting.most && most_rows(p) > kFewRows && blocks * p.q.cache_heads <= p.processors;
 }
 
-Tiling tiling_of(const PagedAttentionParams& p, bool split, const Price& many) {
+// The softmax takes its time by the token, and narrow tokens have tiles of twice as many.
+int many_tile_cost(const PagedAttentionParams& p, int tile_rows) {
+  const bool encoded = p.format != Format::kPlain;
+  if (p.values.along_tokens) return encoded ? 24 : 12;
+  if (encoded && p.keys.channels == 128) return 13;
+  return tile_rows > 64 ? 9 : encoded ? 10 : 6;
+}
+
+// To begin and finish an item takes as long as so many tokens. The widest take longest, and over a
+// 16-bit cache their queries come ahead.
+int many_item_tokens(const PagedAttentionParams& p) {
+  return p.format == Format::kPlain && p.values.channels > 128 ? 208 : 352;
+}
+
+Price price_of_many_rows(const PagedAttentionParams& p, int tile_rows) {
+  const int tile = many_tile_cost(p, tile_rows);
+  const int item = p.values.along_tokens ? kItemCost : tile * many_item_tokens(p) / tile_rows;
+  return {item, Divisor(tile), 2 * item};
+}
+
+Tiling tiling_of(const PagedAttentionParams& p, bool split) {
   const int rows = tile_rows(key_bytes(p));
   Tiling tiling{.tile_bits = std::countr_zero(static_cast<uint32_t>(rows)),
                 .row_bits = std::countr_zero(uint32_t{kAttenders * kWarpRows}),
                 .few_rows = kFewRows,
                 .head_bits = head_bits(p, split, rows),
                 .few = {kItemCost, Divisor(kReadCost), most_whole(p)},
-                .many = {many.item, many.tile, 2 * many.item},
+                .many = price_of_many_rows(p, rows),
                 .pair_rows = pair_rows(p, split, rows)};
   tiling.least_share = std::max(least_share(p), tiling.price_of(most_rows(p)).tile.value);
   if (has_rare_crossings(p, tiling)) tiling.few.item = tiling.many.item = kRareItemCost;
@@ -152,17 +172,23 @@ void launch_listing(const Work& work, const Deal& deal, Stream stream) {
   launch<listing_kernel>(listing_shape(work.batch.requests), ListingArguments{work, deal}, stream);
 }
 
-Work work_of(const PagedAttentionParams& p, const Price& many) {
-  Work work(p, tiling_of(p, p.scratch, many), p.processors);
+Work work_of(const PagedAttentionParams& p) {
+  Work work(p, tiling_of(p, p.scratch), p.processors);
   if (is_too_short_to_cut(p, work.tiling)) work.results.records = nullptr;
   work.tiling.tries_apart = work.results.records && has_few_items(p, work.tiling);
   return work;
 }
 
+void launch_merge(const PagedAttentionParams& p, const Work& work, Stream stream) {
+  const int blocks = ((most_rows(p) - 1) >> work.tiling.row_bits) + 1;
+  const int64_t most_tiles = all_heads(p) * blocks * mean_room(p) >> work.tiling.tile_bits;
+  launch_combine(work.results, 2 * most_tiles > p.processors, stream);
+}
+
 }  // namespace paged
 
 size_t paged_scratch_bytes(const PagedAttentionParams& p) {
-  const Work work(p, paged::tiling_of(p, true, {0, Divisor(1)}), p.processors);
+  const Work work(p, paged::tiling_of(p, true), p.processors);
   return work.results.scratch_bytes() + paged::Deal::bytes(p);
 }
 

@@ -63,7 +63,7 @@ void launch_paged(const PagedAttentionParams& p, Stream stream) {
     const ItemResults& results = args.work.results;
     launch<paged_kernel<Loop>>({.grid = dim3(results.parts), .threads = kBlockThreads}, args,
                                stream);
-    if (results.records) launch_combine(results, stream);
+    if (results.records) launch_combine(results, false, stream);
   });
 }
 

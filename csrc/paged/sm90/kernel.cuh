@@ -130,25 +130,13 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
 }
 
-// The line of a call. A tile costs 4 to read, and `many` is the price of many rows.
-Work work_of(const PagedAttentionParams& p, const Price& many);
-
-// The softmax takes its time by the token, and narrow tokens have tiles of twice as many. To begin
-// and finish an item takes as long as some 350 tokens, or 200 of the widest with staged queries.
-template <class Shape>
-Price price_of_many_rows() {
-  if (!Shape::kGroupProducts) return {20, Divisor(Shape::kEncoded ? 24 : 12)};
-  const int tile = Shape::kEncoded ? (Shape::kKeyChannels == 128 ? 13
-                                      : Shape::kRows > 64        ? 9
-                                                                 : 10)
-                                   : (Shape::kRows > 64 ? 9 : 6);
-  const int item_tokens = Shape::kCrowded && Shape::kStagesQueries ? 208 : 352;
-  return {tile * item_tokens / Shape::kRows, Divisor(tile)};
-}
+// The line of a call, and the merge of the items that it cuts.
+Work work_of(const PagedAttentionParams& p);
+void launch_merge(const PagedAttentionParams& p, const Work& work, Stream stream);
 
 template <class Shape>
 void launch_shape(const PagedAttentionParams& p, Stream stream) {
-  const Work work = work_of(p, price_of_many_rows<Shape>());
+  const Work work = work_of(p);
   Arguments args{work, Deal(p, work), Scoring(p)};
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);
@@ -156,21 +144,21 @@ void launch_shape(const PagedAttentionParams& p, Stream stream) {
   args.gathers = !Shape::Values::kAlongTokens && may_gather(p);
   args.box_rows = box_rows(p);
   args.timeline = p.timeline;
-  const ItemResults& results = args.work.results;
   if (args.deal.pieces) launch_listing(work, args.deal, stream);
-  launch<paged_kernel<Shape>>({.grid = dim3(results.parts),
+  launch<paged_kernel<Shape>>({.grid = dim3(work.results.parts),
                                .threads = Shape::kThreads,
                                .shared_bytes = sizeof(Memory<Shape>)},
                               args, stream);
-  if (results.records) launch_combine(results, stream);
+  if (work.results.records) launch_merge(p, work, stream);
 }
 
 // A call of few rows has a kernel of its own. It starts sooner, as there is less code to fetch, and
 // no wideners take the room of tiles.
 template <class Number, int kKeys, int kValues>
 void launch_rows(const PagedAttentionParams& p, Stream stream) {
-  if (p.q.queries * p.q.group > kFewRows)
+  if (p.q.queries * p.q.group > kFewRows) {
     return launch_shape<Shape<Number, kKeys, kValues>>(p, stream);
+  }
   launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, false>>(p, stream);
 }
 
