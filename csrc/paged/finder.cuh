@@ -147,7 +147,7 @@ class PartFinder {
   }
 
   FMLA_DEVICE int blocks_of(const Sequence& s) const {
-    return ((work_.rows_of(s) - 1) >> work_.tiling.row_bits) + 1;
+    return work_.tiling.blocks_of(work_.rows_of(s));
   }
 
   FMLA_DEVICE int item_cost(const Sequence& s, int block) const {

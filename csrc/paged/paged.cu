@@ -119,8 +119,8 @@ int many_tile_cost(const PagedAttentionParams& p, int tile_rows) {
   return tile_rows > 64 ? 9 : encoded ? 10 : 6;
 }
 
-// To begin and finish an item takes as long as so many tokens. The widest take longest, and over a
-// 16-bit cache their queries come ahead.
+// To begin and finish an item takes as long as so many tokens. It is fewer where tokens are wide
+// and the queries come ahead.
 int many_item_tokens(const PagedAttentionParams& p) {
   return p.format == Format::kPlain && p.values.channels > 128 ? 208 : 352;
 }
@@ -180,7 +180,7 @@ Work work_of(const PagedAttentionParams& p) {
 }
 
 void launch_merge(const PagedAttentionParams& p, const Work& work, Stream stream) {
-  const int blocks = ((most_rows(p) - 1) >> work.tiling.row_bits) + 1;
+  const int blocks = work.tiling.blocks_of(most_rows(p));
   const int64_t most_tiles = all_heads(p) * blocks * mean_room(p) >> work.tiling.tile_bits;
   launch_combine(work.results, 2 * most_tiles > p.processors, stream);
 }

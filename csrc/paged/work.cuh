@@ -44,6 +44,7 @@ struct Tiling {
 
   // Of a request with so many rows for each cache head.
   constexpr const Price& price_of(int rows) const { return rows <= few_rows ? few : many; }
+  constexpr int blocks_of(int rows) const { return ((rows - 1) >> row_bits) + 1; }
   constexpr int head_bits_of(int rows) const {
     return rows <= few_rows ? head_bits : rows <= pair_rows;
   }
