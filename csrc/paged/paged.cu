@@ -74,12 +74,12 @@ int head_bits(const PagedAttentionParams& p, bool split, int tile_rows) {
   return bits;
 }
 
-// Where a tile has a step for each warpgroup, they can take a head each. A block then begins and
+// A tile has a step for each warpgroup, so they can take a head each. A block then begins and
 // finishes half as many items, which pays if it would have several. So does reading whole lines.
-int pair_rows(const PagedAttentionParams& p, bool split, int tile_rows) {
+int pair_rows(const PagedAttentionParams& p, bool split) {
   const bool fills_lines = key_bytes(p) < kLineBytes && wants_bands(p, split) &&
                            all_heads(p) / 2 * kMostPieces >= p.processors;
-  const bool pairs = may_join_heads(p, split) && tile_rows == 2 * kGroupRows &&
+  const bool pairs = may_join_heads(p, split) &&
                      p.q.cache_heads % 2 == 0 && (all_heads(p) > p.processors || fills_lines);
   return pairs ? kGroupRows : 0;
 }
@@ -139,7 +139,7 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split) {
                 .head_bits = head_bits(p, split, rows),
                 .few = {kItemCost, Divisor(kReadCost), most_whole(p)},
                 .many = price_of_many_rows(p, rows),
-                .pair_rows = pair_rows(p, split, rows)};
+                .pair_rows = pair_rows(p, split)};
   tiling.least_share = std::max(least_share(p), tiling.price_of(most_rows(p)).tile.value);
   if (has_rare_crossings(p, tiling)) tiling.few.item = tiling.many.item = kRareItemCost;
   tiling.bands = bands(p, split, tiling);

@@ -158,6 +158,11 @@ struct Work {
     return s.request.queries * results.group.value;
   }
 
+  // Whether other blocks of rows will want the same tokens.
+  FMLA_DEVICE bool shares_tokens(const Item& item) const {
+    return item.rows < item.request.queries * results.group.value;
+  }
+
   // An item that sees nothing has one tile, with no token in it, so that some part writes it.
   FMLA_DEVICE Piece whole_item(const Sequence& s, int head, int first_row) const {
     const int rows = min(rows_of(s) - first_row, 1 << tiling.row_bits);

@@ -17,7 +17,7 @@ FMLA_DEVICE void attend_apart(const Arguments& args, Memory<Shape>& memory, cons
   const Seat seat(args.work, piece.item, warp);
   const bool few = !Products::kByGroup && (Shape::kGroupProducts || !Shape::kManyRows || seat.few);
   const bool idle = !Products::kByGroup && seat.first_row >= piece.item.rows;
-  const bool halves = kTokens < Shape::kRows && Shape::kTileSteps > 1 && !few &&
+  const bool halves = kTokens < Shape::kRows && !few &&
                       (Products::kByGroup || piece.item.rows <= seat.group_rows());
   const int rows = few ? kTokens : halves ? Shape::kRows / 2 : Shape::kRows;
   const int first_row = uniform(few ? (seat.head << piece.token_bits) +
@@ -26,7 +26,7 @@ FMLA_DEVICE void attend_apart(const Arguments& args, Memory<Shape>& memory, cons
                                          : 0);
   const int end_row = few || halves ? first_row + rows : Shape::kRows;
   // Bit 0 for the even tiles, and bit 1 for the odd.
-  const int turns = uniform(idle ? 0 : seat.alternates && !halves ? 1 << warp / kGroupWarps : 3);
+  const int turns = uniform(idle ? 0 : few && seat.alternates ? 1 << warp / kGroupWarps : 3);
   const int end = uniform(piece.end_tile);
   for (int tile = uniform(piece.begin_tile); tile < end; ++tile) {
     memory.stages.wait_for_contents(stage);

@@ -49,9 +49,9 @@ struct Shape {
   // The widest sums leave few registers, so some channels of the queries lie in shared memory.
   static constexpr bool kCrowded = kValues > 128;
   static constexpr int kParkedChannels = kWidens && kValues > 192 ? 192 : kCrowded ? 128 : 0;
-  // A step of warpgroup products, and one that both warpgroups take.
-  static constexpr int kGroupTokens = kCrowded ? 32 : 64, kTileSteps = kRows / kGroupTokens;
-  static constexpr int kSharedTokens = kKeys == 64 ? 128 : kWidens ? kGroupTokens : 64;
+  // A step of products that one warpgroup takes, and one that both take.
+  static constexpr int kGroupTokens = kRows / 2;
+  static constexpr int kSharedTokens = kKeys == 64 ? 128 : kWidens && kCrowded ? 32 : 64;
   // Whether registers allow a batch with the scores of one step and the weights of another.
   static constexpr bool kTakesTurns = kWidens || kValues < 256;
 

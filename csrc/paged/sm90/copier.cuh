@@ -112,9 +112,8 @@ class Copier {
     return item.first_head + (row << item.head_bits) / Shape::kRows;
   }
 
-  // Whether other blocks of rows will want the same.
   FMLA_DEVICE bool shares_tokens(const Item& item) const {
-    return any_lane(item.rows < item.request.queries * args_.work.results.group.value);
+    return any_lane(args_.work.shares_tokens(item));
   }
 
   // Tiles that are asked for together all come when the last does. So a block asks for its first
@@ -137,7 +136,7 @@ class Copier {
     if (boxed) {
       copy_boxes(piece, slot_of(piece, tile, fresh_lane_id() * kLaneRows, ids.pages[0]),
                  whole ? filled : landed());
-    } else if (args_.gathers) {
+    } else if (!Shape::Values::kAlongTokens && args_.gathers) {
       gather(piece.item, ids, note);
     } else {
       copy_runs(piece, tile, ids, note);

@@ -135,13 +135,12 @@ Work work_of(const PagedAttentionParams& p);
 void launch_merge(const PagedAttentionParams& p, const Work& work, Stream stream);
 
 template <class Shape>
-void launch_shape(const PagedAttentionParams& p, Stream stream) {
-  const Work work = work_of(p);
+void launch_shape(const PagedAttentionParams& p, const Work& work, Stream stream) {
   Arguments args{work, Deal(p, work), Scoring(p)};
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
-  args.gathers = !Shape::Values::kAlongTokens && may_gather(p);
+  args.gathers = may_gather(p);
   args.box_rows = box_rows(p);
   args.timeline = p.timeline;
   if (args.deal.pieces) launch_listing(work, args.deal, stream);
@@ -156,10 +155,11 @@ void launch_shape(const PagedAttentionParams& p, Stream stream) {
 // no wideners take the room of tiles.
 template <class Number, int kKeys, int kValues>
 void launch_rows(const PagedAttentionParams& p, Stream stream) {
-  if (p.q.queries * p.q.group > kFewRows) {
-    return launch_shape<Shape<Number, kKeys, kValues>>(p, stream);
+  const Work work = work_of(p);
+  if (p.q.queries * p.q.group > work.tiling.few_rows || work.tiling.tries_apart) {
+    return launch_shape<Shape<Number, kKeys, kValues>>(p, work, stream);
   }
-  launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, false>>(p, stream);
+  launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, false>>(p, work, stream);
 }
 
 // Every layout has a kernel at a width of 128.
@@ -170,9 +170,9 @@ void launch_layouts(const PagedAttentionParams& p, Stream stream) {
   }
   if (!p.values.along_tokens) return launch_rows<Number, 128, 128>(p, stream);
   if (p.keys.channel_stride_bytes == kRunBytes) {
-    return launch_shape<Shape<Number, 128, 128, Rows, Columns>>(p, stream);
+    return launch_shape<Shape<Number, 128, 128, Rows, Columns>>(p, work_of(p), stream);
   }
-  launch_shape<Shape<Number, 128, 128, Packed, Columns>>(p, stream);
+  launch_shape<Shape<Number, 128, 128, Packed, Columns>>(p, work_of(p), stream);
 }
 
 template <class Number>

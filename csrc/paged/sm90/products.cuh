@@ -139,9 +139,8 @@ class GroupProducts {
                             int warp, uint32_t& widened)
       : q_(queries.steps), memory_(memory), room_(memory.exchange.own(warp - warp % kGroupWarps)) {
     if constexpr (Shape::kWidens) {
-      const int turn = warp / kGroupWarps ^ (Shape::kTileSteps > 1 ? 0 : piece.begin_tile & 1);
       stride_ = uniform(is_shared(piece) ? 1 : 2);
-      keys_at_ = values_at_ = Steps::Cursor(widened + uniform(stride_ > 1 ? turn : 0));
+      keys_at_ = values_at_ = Steps::Cursor(widened + uniform(stride_ > 1 ? warp / kGroupWarps : 0));
       widened += steps_of<Shape, kTokens>(piece);
     }
     if constexpr (kHeldSteps < kQuerySteps) {
