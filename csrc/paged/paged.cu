@@ -20,6 +20,15 @@ int key_bytes(const PagedAttentionParams& p) {
   return p.keys.channels * (p.format == Format::kPlain ? 2 : 1);
 }
 int most_rows(const PagedAttentionParams& p) { return p.q.queries * p.q.group; }
+
+// With two warps' rows, wide 16-bit tokens are done sooner by a warpgroup, which has less to merge.
+int few_rows(const PagedAttentionParams& p) {
+  const bool suits_groups =
+      p.format == Format::kPlain && p.values.channels > 64 && !p.values.along_tokens;
+  return suits_groups ? kWarpRows : kFewRows;
+}
+
+bool has_few_rows(const PagedAttentionParams& p) { return most_rows(p) <= few_rows(p); }
 int64_t all_heads(const PagedAttentionParams& p) { return int64_t{p.requests} * p.q.cache_heads; }
 
 // The tokens that the table has room for in a request, at most and on average. Lengths are not
@@ -46,7 +55,7 @@ bool wants_bands(const PagedAttentionParams& p, bool split) {
 // The cost of the longest item that is not worth a combine. Few rows take their time by the byte,
 // and the widest tiles have twice as many.
 int most_whole(const PagedAttentionParams& p) {
-  return most_rows(p) <= kFewRows && key_bytes(p) > 3 * kLineBytes ? kMostWhole / 2 : kMostWhole;
+  return has_few_rows(p) && key_bytes(p) > 3 * kLineBytes ? kMostWhole / 2 : kMostWhole;
 }
 
 // The widest tiles take a lone SM longer than others, and so do those that it must gather.
@@ -60,10 +69,10 @@ int head_bits(const PagedAttentionParams& p, bool split, int tile_rows) {
   if (!may_join_heads(p, split) || !lie_by_token(p)) return 0;
   // A few short requests are done sooner if each head has a block, and nothing is merged.
   const bool is_short = mean_room(p) <= most_whole(p) / kReadCost * tile_rows;
-  if (is_short && most_rows(p) <= kFewRows && 2 * all_heads(p) <= p.processors) return 0;
+  if (is_short && has_few_rows(p) && 2 * all_heads(p) <= p.processors) return 0;
   int bits = std::countr_zero(static_cast<uint32_t>(p.q.cache_heads | kGroupWarps));
   // A piece's results grow with its heads, its rows and its width.
-  if (wants_bands(p, split) && most_rows(p) <= kFewRows && p.values.channels > 64) {
+  if (wants_bands(p, split) && has_few_rows(p) && p.values.channels > 64) {
     bits = std::min(bits, 1);
   }
   // Fewer items are each in more pieces, which the combine must read.
@@ -108,7 +117,8 @@ bool has_few_items(const PagedAttentionParams& p, const Tiling& tiling) {
   const int64_t queries =
       p.ragged.query_starts ? p.ragged.total_queries : int64_t{p.requests} * p.q.queries;
   const int64_t blocks = std::max<int64_t>(p.requests, queries * p.q.group >> tiling.row_bits);
-  return !p.cutting.most && most_rows(p) > kFewRows && blocks * p.q.cache_heads <= p.processors;
+  const int sets = p.q.cache_heads >> tiling.head_bits_of(most_rows(p));
+  return !p.cutting.most && !has_few_rows(p) && blocks * sets <= p.processors;
 }
 
 // The softmax takes its time by the token, and narrow tokens have tiles of twice as many.
@@ -135,7 +145,7 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split) {
   const int rows = tile_rows(key_bytes(p));
   Tiling tiling{.tile_bits = std::countr_zero(static_cast<uint32_t>(rows)),
                 .row_bits = std::countr_zero(uint32_t{kAttenders * kWarpRows}),
-                .few_rows = kFewRows,
+                .few_rows = few_rows(p),
                 .head_bits = head_bits(p, split, rows),
                 .few = {kItemCost, Divisor(kReadCost), most_whole(p)},
                 .many = price_of_many_rows(p, rows),

@@ -156,7 +156,7 @@ void launch_shape(const PagedAttentionParams& p, const Work& work, Stream stream
 template <class Number, int kKeys, int kValues>
 void launch_rows(const PagedAttentionParams& p, Stream stream) {
   const Work work = work_of(p);
-  if (p.q.queries * p.q.group > work.tiling.few_rows || work.tiling.tries_apart) {
+  if (p.q.queries * p.q.group > work.tiling.few_rows) {
     return launch_shape<Shape<Number, kKeys, kValues>>(p, work, stream);
   }
   launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, false>>(p, work, stream);
