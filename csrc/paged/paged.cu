@@ -141,16 +141,30 @@ Price price_of_many_rows(const PagedAttentionParams& p, int tile_rows) {
   return {item, Divisor(tile), 2 * item};
 }
 
+// Whether the longest prefill, even with no context, has more tiles than all the decodes.
+bool is_mostly_prefill(const PagedAttentionParams& p) {
+  const int64_t blocks = most_rows(p) / (kAttenders * kWarpRows);
+  return blocks * p.q.queries / 2 >= p.requests * mean_room(p);
+}
+
+// Beside many rows, few are not bound by memory alone. Where they are the lesser part, a price that
+// is too low would leave most SMs waiting for them, and one that is too high idles only a few.
+Price price_of_few_rows(const PagedAttentionParams& p, int tile_rows) {
+  const bool mixed = !has_few_rows(p), lesser = mixed && is_mostly_prefill(p);
+  const int tile = kReadCost + (lesser ? 2 : mixed && tile_rows > 64);
+  return {lesser ? kItemCost * 8 / 5 : kItemCost, Divisor(tile), most_whole(p) / kReadCost * tile};
+}
+
 Tiling tiling_of(const PagedAttentionParams& p, bool split) {
   const int rows = tile_rows(key_bytes(p));
   Tiling tiling{.tile_bits = std::countr_zero(static_cast<uint32_t>(rows)),
                 .row_bits = std::countr_zero(uint32_t{kAttenders * kWarpRows}),
                 .few_rows = few_rows(p),
                 .head_bits = head_bits(p, split, rows),
-                .few = {kItemCost, Divisor(kReadCost), most_whole(p)},
+                .few = price_of_few_rows(p, rows),
                 .many = price_of_many_rows(p, rows),
                 .pair_rows = pair_rows(p, split)};
-  tiling.least_share = std::max(least_share(p), tiling.price_of(most_rows(p)).tile.value);
+  tiling.least_share = std::max({least_share(p), tiling.few.tile.value, tiling.price_of(most_rows(p)).tile.value});
   if (has_rare_crossings(p, tiling)) tiling.few.item = tiling.many.item = kRareItemCost;
   tiling.bands = bands(p, split, tiling);
   return tiling;
