@@ -79,19 +79,20 @@ class PartFinder {
   };
 
   // Gives each item as many parts as its tiles fill shares, and so a line of its own: no part then
-  // pays for two items, and few items are cut. False if there are not parts enough.
+  // pays for two items, and few items are cut. The share counts fixed costs too, so a smaller one is
+  // tried first. False if there are not parts enough.
   //
   // The blocks of rows of a prefill are then cut alike, and find each other's tokens in L2. Where
   // memory would not keep up otherwise, that is worth a somewhat larger share.
   template <int kWarps>
   FMLA_DEVICE bool find_apart(int part, int band, int64_t share, const Cost& own, PartStart& start,
                               int64_t (&warp_sums)[kWarps]) const {
-    constexpr int kMostShare = 1 << 20, kMostRaises = 2, kSharingBit = 32;
+    constexpr int kMostShare = 1 << 20, kMostSixteenths = 18, kSharingBit = 32;
     if (any_lane(share > kMostShare)) return false;
     const Sequence& s = own.sequence;
     const Price& price = work_.price_of(s);
     const auto cost_of_tiles = [&](int block) { return item_cost(s, block) - price.item; };
-    uint32_t most_share = share;
+    uint32_t most_share;
     const auto parts_for = [&](uint32_t cost) { return (cost - 1) / most_share + 1; };
     const uint32_t blocks = blocks_of(s), parts = work_.by_parts.value;
     const uint32_t longest = blocks ? cost_of_tiles(blocks - 1) : 1;
@@ -100,13 +101,15 @@ class PartFinder {
     uint32_t each, wanted;
     Prefix sums;  // of the parts wanted, and from kSharingBit on of those that share tokens
 #pragma unroll 1
-    for (int raises = 0;; ++raises, most_share += most_share / 16) {
+    for (uint32_t sixteenths = 14;; sixteenths += sixteenths < 16 ? 2 : 1) {
+      most_share = max(static_cast<int>(share) * sixteenths / 16, work_.tiling.least_share);
       each = parts_for(longest);
       wanted = min(int64_t{each} * blocks * own.sets, int64_t{parts + 1});
       sync_team<kWarps>();
       sums = block_prefix(wanted + (int64_t{shares ? wanted : 0} << kSharingBit), warp_sums);
       if (any_lane(static_cast<uint32_t>(sums.total) <= parts)) break;
-      if (any_lane(raises == kMostRaises || sums.total >> kSharingBit <= parts / 2)) return false;
+      const bool sharing = sums.total >> kSharingBit > parts / 2;
+      if (any_lane(sixteenths >= (sharing ? kMostSixteenths : 16))) return false;
     }
 
     const uint32_t in_band = part - band * parts, rank = in_band - sums.before;

@@ -129,9 +129,9 @@ int many_tile_cost(const PagedAttentionParams& p, int tile_rows) {
   return tile_rows > 64 ? 9 : encoded ? 10 : 6;
 }
 
-// To begin and finish an item takes as long as so many tokens. It is fewer where tokens are wide
-// and the queries come ahead.
+// To begin and finish an item takes as long as so many tokens. The wider they are, the fewer.
 int many_item_tokens(const PagedAttentionParams& p) {
+  if (p.values.channels == 64) return 432;
   return p.format == Format::kPlain && p.values.channels > 128 ? 208 : 352;
 }
 

@@ -32,7 +32,7 @@ struct Scoring {
   FMLA_DEVICE float value_factor(int cache_head) const { return of_head(values, cache_head); }
 
   // Whether a score is just a product times a factor.
-  FMLA_DEVICE bool plain() const { return cap == 0 && !slopes.data; }
+  constexpr bool plain() const { return cap == 0 && !slopes.data; }
 
   FMLA_DEVICE float capped(float score) const { return cap * fine_tanh(score * inverse_cap); }
 

@@ -24,7 +24,8 @@ constexpr int kPostedPieces = 4;
 constexpr int tile_rows(int key_bytes) { return key_bytes > kLineBytes ? 64 : 128; }
 
 template <class Number_, int kKeys, int kValues, template <int, int, int> class KeyLayout = Rows,
-          template <int, int, int> class ValueLayout = Rows, bool kManyRows_ = true>
+          template <int, int, int> class ValueLayout = Rows, bool kManyRows_ = true,
+          bool kOptions_ = true>
 struct Shape {
   using Number = Number_;  // of the cache
   static constexpr bool kEncoded = std::is_same_v<Number, E4m3> || std::is_same_v<Number, Int8>;
@@ -40,10 +41,12 @@ struct Shape {
   static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
 
   static constexpr bool kManyRows = kManyRows_;  // whether a request may have more than kFewRows
+  // Whether a call may have a cap, ALiBi, or scales for each token.
+  static constexpr bool kOptions = kOptions_, kTokenScales = kOptions && kEncoded;
   static constexpr bool kGroupProducts = kManyRows && !Values::kAlongTokens;
   static constexpr bool kWidens = kEncoded && kGroupProducts;
   static constexpr int kThreads = (kWarps + kWidens * kGroupWarps) * kWarpSize;
-  static constexpr int kAttenderRegisters = kWidens || kValues == 64 ? 208 : 224;
+  static constexpr int kAttenderRegisters = kWidens ? 208 : kValues == 64 ? 216 : 224;
   static constexpr int kWidenerRegisters = kWidens ? 40 : 0;
 
   // The widest sums leave few registers, so some channels of the queries lie in shared memory.
@@ -198,7 +201,7 @@ struct Memory {
     std::byte keys[Shape::kKeyBytes], values[Shape::kValueBytes];
   };
   struct alignas(16) TokenScales {
-    float keys[Shape::kEncoded ? Shape::kRows : 1], values[Shape::kEncoded ? Shape::kRows : 1];
+    float keys[Shape::kTokenScales ? Shape::kRows : 1], values[Shape::kTokenScales ? Shape::kRows : 1];
   };
   using Stages = Ring<Shape::kStages>;
 

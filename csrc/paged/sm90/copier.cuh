@@ -79,7 +79,7 @@ class Copier {
   // Whether a tile that is seen only in part can come in boxes too. A lone warp takes two
   // microseconds to copy one in runs.
   FMLA_DEVICE bool may_trim() const {
-    return !Shape::Values::kAlongTokens && !(Shape::kEncoded && args_.scoring.token_scales);
+    return !Shape::Values::kAlongTokens && !(Shape::kTokenScales && args_.scoring.token_scales);
   }
 
   FMLA_DEVICE int box_rows() const {
@@ -129,7 +129,7 @@ class Copier {
     }
     Barrier& filled = memory_.stages.filled[stage_.entry()];
     const bool whole = Shape::Values::kAlongTokens || any_lane(lies_in(piece.seen, piece, tile));
-    TileNote note{.plain = lies_in(piece.seen_by_all, piece, tile) && args_.scoring.plain(),
+    TileNote note{.plain = lies_in(piece.seen_by_all, piece, tile) && (!Shape::kOptions || args_.scoring.plain()),
                   .impossible = piece.sequence.keys < 0};
     const bool boxed = any_lane(ids.boxed);
     if (in_order && stage_.entry() > 0) memory_.begun[stage_.entry() - 1].wait(0);
@@ -293,7 +293,7 @@ class Copier {
   // Those of so many rows of one page.
   template <int kRows>
   FMLA_DEVICE void copy_scales(int row, Slot slot, bool live) {
-    if (!Shape::kEncoded || !args_.scoring.token_scales) return;
+    if (!Shape::kTokenScales || !args_.scoring.token_scales) return;
     const auto copy_all = [&](float* target, const Scales& scales) {
       const float* const source = slot.in(scales);
 #pragma unroll

@@ -156,9 +156,13 @@ void launch_shape(const PagedAttentionParams& p, const Work& work, Stream stream
 template <class Number, int kKeys, int kValues>
 void launch_rows(const PagedAttentionParams& p, Stream stream) {
   const Work work = work_of(p);
+  const Scoring scoring(p);
+  const bool lean = scoring.plain() && !scoring.token_scales;
   if (p.q.queries * p.q.group > work.tiling.few_rows) {
+    if (lean) return launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, true, false>>(p, work, stream);
     return launch_shape<Shape<Number, kKeys, kValues>>(p, work, stream);
   }
+  if (lean) return launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, false, false>>(p, work, stream);
   launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, false>>(p, work, stream);
 }
 

@@ -194,6 +194,11 @@ class GroupProducts {
     if constexpr (Shape::kWidens) memory_.wide_values.wait_for_contents(values_at_);
   }
 
+  // Of a shared piece's next batch, whose values are widened after its keys. It does not wait.
+  FMLA_DEVICE bool has_operands() const {
+    return !Shape::kWidens || memory_.wide_values.has_contents(values_at_);
+  }
+
   FMLA_DEVICE void start_add(Sums<Shape>& o, uint4 (&p)[kSteps], uint32_t values, int row) const {
     const auto first = Operand<Major::kOuter>::at(
         Shape::kWidens ? Wide::values(memory_, values_at_) : values + row * kLineBytes,

@@ -1,6 +1,8 @@
 // A warp's 16 query rows, in its registers as the products take them.
 #pragma once
 
+#include <cfloat>
+
 #include "paged/sm90/seat.cuh"
 
 namespace fmla::paged {
@@ -16,13 +18,13 @@ class QueryRows {
   static constexpr int kHeldSteps = kSteps - Parked::kRuns / 2;
 
   uint4 steps[kSteps];
-  float factors[2];  // from products to scores
+  float factors[2];  // from products to scores; positive after `convert`
   float slopes[2];
 
   FMLA_DEVICE void load_factors(const Arguments& args, const Item& item, const Seat& seat) {
     factors[0] = factors[1] = args.scoring.key_factor(item.first_head + seat.head);
     slopes[0] = slopes[1] = 0;
-    if (!args.scoring.slopes.data) return;
+    if (!Shape::kOptions || !args.scoring.slopes.data) return;
     slopes[0] = args.scoring.slope(row_of(args.work.results, item, seat, 0));
     slopes[1] = args.scoring.slope(row_of(args.work.results, item, seat, 1));
   }
@@ -61,16 +63,23 @@ class QueryRows {
     }
   }
 
-  // Makes `steps` of what was loaded, as numbers of the products' type.
+  // Makes `steps` of what was loaded, as numbers of the products' type. They take the sign of the
+  // factors, so that a larger product is a larger score, and a masked one stays minus infinity.
   FMLA_DEVICE void convert(Dtype dtype) {
+    const auto take_both = [&](uint32_t signs) {
+      const auto flip = [&](uint32_t pair) { return pair ^ signs; };
+      take(0, flip), take(1, flip);
+    };
+    const uint32_t signs = factors[0] < 0 ? 0x80008000 : 0;
     if (Shape::kEncoded && dtype == Dtype::kBfloat16) {
       factors[0] *= fit_float16(0), factors[1] *= fit_float16(1);
-    } else {
+    } else if (Shape::kEncoded || any_lane(signs)) {
       // Wide loads must be moved. The compiler would do a plain move at once, and wait for them.
-      const uint32_t zero = Shape::kEncoded ? uniform(0) : 0;
-      const auto keep = [&](uint32_t pair) { return pair ^ zero; };
-      take(0, keep), take(1, keep);
+      take_both(signs);
+    } else {
+      take_both(0);
     }
+    for (float& factor : factors) factor = fabsf(factor) < FLT_MIN ? FLT_MIN : fabsf(factor);
   }
 
   FMLA_DEVICE void park(uint32_t room) const {
@@ -115,7 +124,7 @@ class QueryRows {
     const float2 both = Bfloat16::unpack(largest);
     const float top = max_over_row(fmaxf(fabsf(both.x), fabsf(both.y)));
     const int unit = max(__float_as_int(top) >> 23, 15) - 14;  // its biased exponent
-    const float inverse = __int_as_float((254 - unit) << 23);
+    const float inverse = copysignf(__int_as_float((254 - unit) << 23), factors[h]);
     take(h, [&](uint32_t pair) {
       const float2 x = Bfloat16::unpack(pair);
       return Float16::pack(x.x * inverse, x.y * inverse);

@@ -14,7 +14,7 @@ class Sums {
 
   float chunks[kChunks][kChunkColumns / 2];
   RunningSoftmax softmax[2];  // each lane sums its own tokens
-  float units[2];             // what a row's sums count, over an 8-bit cache
+  float units[2];             // what a row's sums count, if tokens have scales
   float value_factor;  // read early: in `finish` it would wait behind the next piece's queries
 
   FMLA_DEVICE void clear(float unit) {
@@ -85,7 +85,7 @@ class Sums {
     }
   };
 
-  FMLA_DEVICE float unit(int h) const { return Shape::kEncoded ? units[h] : 1; }
+  FMLA_DEVICE float unit(int h) const { return Shape::kTokenScales ? units[h] : 1; }
   FMLA_DEVICE float& at(int h, int pair, int e) {
     return chunks[8 * pair / kChunkColumns][8 * pair % kChunkColumns / 2 + 2 * h + e];
   }

@@ -68,6 +68,7 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
       if (any_lane(!fits)) weigher.run(s, plain, at.stage.entry(), at.tile, at.row, weights, added);
       if (left == 0) break;
       wait_for(at.next().stage);
+      products.wait_for_keys(), products.wait_for_values();
     }
     weigher.count(added);
     const SharedStep<Shape> last = at;
@@ -76,23 +77,21 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
       memory.stages.drained[last.stage.entry()].arrive_for_warp(1, at.row == 0);
     };
     at = at.next(), --left;
-    products.wait_for_keys();
     take_turn(group);
     pin(sums.chunks), pin(weights);
     products.start_score(s, memory.keys(at.stage), at.row);
-    products.wait_for_values();
     products.start_add(sums, weights, memory.values(last.stage), last.row);
     pass_turn(group);
     const bool usual = !any_lane(!(plain & weigher.may_keep_maxima()));
     products.template finish_score<1>(s);
     if (usual) {
       // If registers allow it looks first, and the compiler then begins to weigh before the wait.
-      constexpr bool kLooksFirst = !Shape::kWidens || kTokens <= 64;
+      constexpr bool kLooksFirst = !(Shape::kWidens && Shape::kOptions) || kTokens <= 64;
       const auto look = [&] { return (left > 0) & at.next().is_usual(memory); };
       const bool next_is_usual = kLooksFirst && look();
       finish_add();
       fits = weigher.try_maxima(s, weights, added);
-      goes_on = fits & (kLooksFirst ? next_is_usual : look());
+      goes_on = fits & (kLooksFirst ? next_is_usual : look()) & products.has_operands();
     } else {
       finish_add(), fits = goes_on = false;
       sync_warp();  // or the compiler takes the whole loop as divergent

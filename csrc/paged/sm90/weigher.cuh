@@ -20,15 +20,14 @@ class Weigher {
         piece_(piece),
         warp_(warp),
         queries_(queries),
-        sums_(sums),
-        ordered_(!any_lane(!(queries.factors[0] > 0 && queries.factors[1] > 0))) {
+        sums_(sums) {
     sums_.clear(token_scales() ? 0 : 1);
     sums_.value_factor =
         scoring_.value_factor(piece.item.first_head + Seat(args_.work, piece.item, warp).head);
   }
 
   // Asked before the scores are ready, it takes no time.
-  FMLA_DEVICE bool is_plain(int stage) const { return memory_.notes[stage].plain && ordered_; }
+  FMLA_DEVICE bool is_plain(int stage) const { return memory_.notes[stage].plain; }
 
   // The caller counts `added`, this lane's sums of the weights.
   FMLA_DEVICE void run(Scores& s, bool plain, int stage, int tile, int row, Weights& weights,
@@ -84,7 +83,7 @@ class Weigher {
   // Float16 weights reach 2^7, not 1, so that a long tail of small ones does not underflow.
   static constexpr int kHeadroom = std::is_same_v<Element, Float16> ? 7 : 0;
 
-  FMLA_DEVICE bool token_scales() const { return Shape::kEncoded && scoring_.token_scales; }
+  FMLA_DEVICE bool token_scales() const { return Shape::kTokenScales && scoring_.token_scales; }
 
   // Calls visit(score, h, on) for this lane's scores, whose token is `on` after its first.
   template <class Visit>
@@ -124,7 +123,7 @@ class Weigher {
       distances[h] = piece_.sequence.position(query) - first_token - own_token;
       if (memory_.notes[stage].impossible) sums_.softmax[h].sum = kNan;
     }
-    if (!(scoring_.plain() && ordered_)) {
+    if (Shape::kOptions && !scoring_.plain()) {
       for_each(s, [&](float& x, int h, int) { x = rounded_product(x, factors[h]); });
       factors[0] = factors[1] = 1;
       if (scoring_.cap > 0) for_each(s, [&](float& x, int, int) { x = scoring_.capped(x); });
@@ -208,7 +207,6 @@ class Weigher {
   const int warp_;
   const QueryRows<Shape>& queries_;
   Sums<Shape>& sums_;
-  const bool ordered_;  // a larger product is a larger score
 };
 
 }  // namespace fmla::paged
