@@ -65,10 +65,17 @@ def _paged_recipes():
             yield partial(any_call.batch_call, format=format, sink=True, cap=30.0, **shape)
             yield partial(any_call.hygon_call, format=format, window_left=200, **shape)
             yield partial(any_call.asm_call, format=format, scales="token", **shape)
-    if not torch.version.hip:  # more items than SMs, so that heads come in pairs
-        shape = {"h_q": 92, "h_kv": 46, "s_q": 20, "widths": (64, 64)}
-        for format in (None, "e4m3fn"):
-            yield partial(any_call.batch_call, format=format, **shape)
+    if torch.version.hip:
+        return
+    formats = [(None, dtype) for dtype in HALVES.values()]
+    formats += [(format, torch.bfloat16) for format in ("e4m3fn", "int8")]
+    for (format, dtype), widths, s_q in product(formats, PAGED_WIDTHS, [1, 20]):
+        if widths != (128, 128):  # a call with options has other kernels
+            shape = {"h_q": 8, "h_kv": 2, "s_q": s_q, "dtype": dtype, "widths": widths}
+            yield partial(any_call.batch_call, format=format, cap=30.0, **shape)
+    for format, widths in product((None, "e4m3fn"), PAGED_WIDTHS[:2]):
+        # More items than SMs, so that heads come in pairs.
+        yield partial(any_call.batch_call, format=format, h_q=92, h_kv=46, s_q=20, widths=widths)
 
 
 def recipes():

@@ -45,16 +45,31 @@ def test_heads_that_share_a_tile(native_backend, heads, queries):
     make_paged(native_backend, [700, 3, 130], queries, **options).check()
 
 
-@each("page_size", [1, 16])
-@pytest.mark.parametrize(
-    "format, width, scales", [("bf16", 64, "tensor"), ("e4m3fn", 64, "head"), ("int8", 128, "head")]
-)
-def test_pairs_of_heads_in_a_large_batch(native_backend, format, width, scales, page_size):
-    """Requests of 33 to 64 rows have them, once there are more items than SMs."""
-    lengths, queries = [3000, 0, *random_lengths(22, 300)], [16, 9, 8, 17, 1, 13] * 4
-    options = all_options(native_backend.device, 32) | {"window_left": 2000, "heads": (32, 8)}
-    options |= {"format": format, "widths": (width, width), "page_size": page_size}
-    make_paged(native_backend, lengths, queries, scales=scales, **options).check()
+@pytest.mark.parametrize("page_size, with_options", [(1, False), (16, False), (16, True)])
+@each("format", ["bf16", "e4m3fn"])
+@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+def test_pairs_of_heads_in_a_large_batch(native_backend, widths, format, page_size, with_options):
+    """Requests of many rows, up to 64, have them once there are more items than SMs."""
+    lengths, queries = [3000, 0, *random_lengths(22, 300)], [16, 9, 8, 17, 1, 5] * 4
+    options = all_options(native_backend.device, 32) if with_options else {}
+    options |= {"format": format, "widths": widths, "page_size": page_size}
+    options |= {"window_left": 2000, "heads": (32, 8)}
+    make_paged(native_backend, lengths, queries, scales="head", **options).check()
+
+
+@each("queries", [5, 12])
+@each("format", ["bf16", "int8"])
+def test_pairs_of_heads_in_parts_of_their_own(native_backend, format, queries):
+    """There are more items than SMs, but fewer pairs."""
+    lengths = [900, *random_lengths(36, 250)]
+    options = {"heads": (16, 4), "format": format, "scales": "head"}
+    make_paged(native_backend, lengths, queries, **options).check()
+
+
+@each("format", ["bf16", "e4m3fn"])
+def test_decodes_beside_a_prefill_that_outweighs_them(native_backend, format):
+    lengths, queries = [600, *random_lengths(30, 150)], [600, *[1, 2] * 15]
+    make_paged(native_backend, lengths, queries, heads=(16, 2), format=format).check()
 
 
 @each("dtype", [torch.bfloat16, torch.float16])
@@ -69,8 +84,19 @@ def test_scores_that_rise_or_fall_along_the_keys(native_backend, rise, dtype):
 
 
 @each("scale", [-0.1, 0.0])
-def test_a_scale_that_is_not_positive(native_backend, scale):
-    make_paged(native_backend, **MIXED, scale=scale).check()
+@each("with_options", [False, True])
+def test_a_scale_that_is_not_positive(native_backend, scale, with_options):
+    options = all_options(native_backend.device) if with_options else {}
+    make_paged(native_backend, **MIXED, scale=scale, **options).check()
+
+
+@each_call("batch", "asm")
+@each("dtype", [torch.bfloat16, torch.float16])
+def test_key_scales_of_each_sign(native_backend, call, dtype):
+    """The heads of one tile then differ in it."""
+    options = {"heads": (16, 4), "format": "e4m3fn", "scales": "head", "dtype": dtype}
+    case = make_paged(native_backend, **MIXED, **options)
+    case.but(k_scale=case.k_scale * case.k_scale.new_tensor([1, -1, 0, -1])).check(call)
 
 
 @each("page_size", [1, 5, 8, 24, 48, 256])
@@ -256,16 +282,16 @@ def test_many_rows_that_wait_for_memory(native_backend, widths):
         call.check(exact=exact)
 
 
-@each("page_size", [1, 16])
+@pytest.mark.parametrize("page_size, cap", [(1, 0.0), (16, 0.0), (16, 30.0)])
 @each("format", [None, "e4m3fn"])
 @pytest.mark.parametrize("widths", WIDTHS, ids=str)
-def test_a_causal_prefill_never_changes(native_backend, widths, format, page_size):
+def test_a_causal_prefill_never_changes(native_backend, widths, format, page_size, cap):
     """A masked tile that lands just as a warp looks for it must not pass for a plain one, and
     no tile may land on queries that a warp has yet to read."""
     if torch.version.hip or native_backend.device.type == "cpu":
         pytest.skip("only Hopper's kernel looks ahead")
     options = {"heads": (48, 4), "widths": widths, "format": format, "page_size": page_size}
-    call = make_paged(native_backend, [1900, 400], [1900, 4], **options)
+    call = make_paged(native_backend, [1900, 400], [1900, 4], cap=cap, **options)
     attention, arguments = call.planned(), call.run_arguments()
     first = attention.run(**arguments)[0].clone()
     crowd = torch.empty(2**26, dtype=torch.int8, device=first.device)
@@ -294,12 +320,13 @@ def test_a_high_score_late_in_a_long_piece(native_backend, widths, format):
     call.check(normal=False)
 
 
-@each("queries", [1, 8])
+@pytest.mark.parametrize("queries, cap", [(1, 0.0), (4, 2.5), (8, 0.0), (8, 2.5)])
 @each("format", [None, "e4m3fn", "int8"])
 @pytest.mark.parametrize("widths", WIDTHS, ids=str)
-def test_few_rows_alone_and_beside_many(native_backend, widths, format, queries):
+def test_few_rows_alone_and_beside_many(native_backend, widths, format, queries, cap):
     """The two calls have different kernels, which batch invariance must not show."""
-    options = {"widths": widths} | ({"format": format, "scales": "head"} if format else {})
+    options = {"widths": widths, "cap": cap}
+    options |= {"format": format, "scales": "head"} if format else {}
     case = make_paged(native_backend, [40, 0, 70, 900], [20, *[queries] * 3], **options)
     case.requests([1, 2, 3]).check()
     results = []

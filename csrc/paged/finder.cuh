@@ -79,8 +79,8 @@ class PartFinder {
   };
 
   // Gives each item as many parts as its tiles fill shares, and so a line of its own: no part then
-  // pays for two items, and few items are cut. The share counts fixed costs too, so a smaller one is
-  // tried first. False if there are not parts enough.
+  // pays for two items, and few items are cut. The share counts fixed costs too, so a smaller one
+  // is tried first. False if there are not parts enough.
   //
   // The blocks of rows of a prefill are then cut alike, and find each other's tokens in L2. Where
   // memory would not keep up otherwise, that is worth a somewhat larger share.

@@ -88,8 +88,8 @@ int head_bits(const PagedAttentionParams& p, bool split, int tile_rows) {
 int pair_rows(const PagedAttentionParams& p, bool split) {
   const bool fills_lines = key_bytes(p) < kLineBytes && wants_bands(p, split) &&
                            all_heads(p) / 2 * kMostPieces >= p.processors;
-  const bool pairs = may_join_heads(p, split) &&
-                     p.q.cache_heads % 2 == 0 && (all_heads(p) > p.processors || fills_lines);
+  const bool pairs = may_join_heads(p, split) && p.q.cache_heads % 2 == 0 &&
+                     (all_heads(p) > p.processors || fills_lines);
   return pairs ? kGroupRows : 0;
 }
 
@@ -164,7 +164,8 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split) {
                 .few = price_of_few_rows(p, rows),
                 .many = price_of_many_rows(p, rows),
                 .pair_rows = pair_rows(p, split)};
-  tiling.least_share = std::max({least_share(p), tiling.few.tile.value, tiling.price_of(most_rows(p)).tile.value});
+  tiling.least_share =
+      std::max({least_share(p), tiling.few.tile.value, tiling.price_of(most_rows(p)).tile.value});
   if (has_rare_crossings(p, tiling)) tiling.few.item = tiling.many.item = kRareItemCost;
   tiling.bands = bands(p, split, tiling);
   return tiling;

@@ -30,6 +30,8 @@ struct Operand {
   FMLA_DEVICE Operand rows_on(int rows) const { return {low + rows / 8 * (high & 0xffff), high}; }
   // Keeps what is derived from it in its loop: hoisted, it would not fit the uniform registers.
   FMLA_DEVICE Operand fresh() const { return {static_cast<uint32_t>(uniform(low)), high}; }
+  // Has it worked out here, and not where it is used.
+  FMLA_DEVICE void pin() { asm volatile("" : "+r"(low)); }
   FMLA_DEVICE uint64_t descriptor() const { return uint64_t{high} << 32 | low; }
 };
 

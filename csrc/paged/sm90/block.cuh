@@ -16,7 +16,7 @@ namespace fmla::paged {
 constexpr int kCopiers = kGroupWarps - 1, kAttenders = 2 * kGroupWarps;
 constexpr int kWarps = kGroupWarps + kAttenders;                     // without wideners
 constexpr int kWarpRows = 16, kGroupRows = kGroupWarps * kWarpRows;  // query rows
-constexpr int kFewRows = 2 * kWarpRows;  // of a request, for which warps multiply by themselves
+constexpr int kFewRows = 2 * kWarpRows;  // the most for which warps multiply by themselves
 constexpr int kPostedPieces = 4;
 
 // A tile is four units of rows, so that each warp of a warpgroup can take one. A unit has at least
@@ -40,7 +40,7 @@ struct Shape {
   // The sums of 16 channels are those of the even ones, then those of the odd ones.
   static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
 
-  static constexpr bool kManyRows = kManyRows_;  // whether a request may have more than kFewRows
+  static constexpr bool kManyRows = kManyRows_;  // whether a request may have more than few
   // Whether a call may have a cap, ALiBi, or scales for each token.
   static constexpr bool kOptions = kOptions_, kTokenScales = kOptions && kEncoded;
   static constexpr bool kGroupProducts = kManyRows && !Values::kAlongTokens;
@@ -201,7 +201,8 @@ struct Memory {
     std::byte keys[Shape::kKeyBytes], values[Shape::kValueBytes];
   };
   struct alignas(16) TokenScales {
-    float keys[Shape::kTokenScales ? Shape::kRows : 1], values[Shape::kTokenScales ? Shape::kRows : 1];
+    float keys[Shape::kTokenScales ? Shape::kRows : 1],
+        values[Shape::kTokenScales ? Shape::kRows : 1];
   };
   using Stages = Ring<Shape::kStages>;
 

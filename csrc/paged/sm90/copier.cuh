@@ -129,7 +129,8 @@ class Copier {
     }
     Barrier& filled = memory_.stages.filled[stage_.entry()];
     const bool whole = Shape::Values::kAlongTokens || any_lane(lies_in(piece.seen, piece, tile));
-    TileNote note{.plain = lies_in(piece.seen_by_all, piece, tile) && (!Shape::kOptions || args_.scoring.plain()),
+    TileNote note{.plain = lies_in(piece.seen_by_all, piece, tile) &&
+                           (!Shape::kOptions || args_.scoring.plain()),
                   .impossible = piece.sequence.keys < 0};
     const bool boxed = any_lane(ids.boxed);
     if (in_order && stage_.entry() > 0) memory_.begun[stage_.entry() - 1].wait(0);

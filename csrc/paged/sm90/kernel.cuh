@@ -151,19 +151,27 @@ void launch_shape(const PagedAttentionParams& p, const Work& work, Stream stream
   if (work.results.records) launch_merge(p, work, stream);
 }
 
-// A call of few rows has a kernel of its own. It starts sooner, as there is less code to fetch, and
-// no wideners take the room of tiles.
+// A call with no options has a kernel of its own, with less code to fetch and more free registers,
+// where that repays the time to compile one.
+template <class Number, int kKeys, int kValues, bool kManyRows>
+void launch_options(const PagedAttentionParams& p, const Work& work, Stream stream) {
+  if constexpr (std::is_same_v<Number, E4m3> || (kManyRows && !std::is_same_v<Number, Int8>)) {
+    if (const Scoring scoring(p); scoring.plain() && !scoring.token_scales) {
+      using Lean = Shape<Number, kKeys, kValues, Rows, Rows, kManyRows, false>;
+      return launch_shape<Lean>(p, work, stream);
+    }
+  }
+  launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, kManyRows>>(p, work, stream);
+}
+
+// So has a call of few rows. It starts sooner, and no wideners take the room of tiles.
 template <class Number, int kKeys, int kValues>
 void launch_rows(const PagedAttentionParams& p, Stream stream) {
   const Work work = work_of(p);
-  const Scoring scoring(p);
-  const bool lean = scoring.plain() && !scoring.token_scales;
   if (p.q.queries * p.q.group > work.tiling.few_rows) {
-    if (lean) return launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, true, false>>(p, work, stream);
-    return launch_shape<Shape<Number, kKeys, kValues>>(p, work, stream);
+    return launch_options<Number, kKeys, kValues, true>(p, work, stream);
   }
-  if (lean) return launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, false, false>>(p, work, stream);
-  launch_shape<Shape<Number, kKeys, kValues, Rows, Rows, false>>(p, work, stream);
+  launch_options<Number, kKeys, kValues, false>(p, work, stream);
 }
 
 // Every layout has a kernel at a width of 128.

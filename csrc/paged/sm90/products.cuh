@@ -140,7 +140,8 @@ class GroupProducts {
       : q_(queries.steps), memory_(memory), room_(memory.exchange.own(warp - warp % kGroupWarps)) {
     if constexpr (Shape::kWidens) {
       stride_ = uniform(is_shared(piece) ? 1 : 2);
-      keys_at_ = values_at_ = Steps::Cursor(widened + uniform(stride_ > 1 ? warp / kGroupWarps : 0));
+      keys_at_ = values_at_ =
+          Steps::Cursor(widened + uniform(stride_ > 1 ? warp / kGroupWarps : 0));
       widened += steps_of<Shape, kTokens>(piece);
     }
     if constexpr (kHeldSteps < kQuerySteps) {
@@ -152,21 +153,24 @@ class GroupProducts {
   static FMLA_DEVICE int token(int j, int t, int e) { return 8 * j + 2 * t + e; }
 
   FMLA_DEVICE void score(float (&s)[kTokens / 2], uint32_t keys, int row) {
-    wait_for_keys(), start_score(s, keys, row), finish_score<0>(s);
+    wait_for_keys(), start_score(s, keys_of(keys, row)), finish_score<0>(s);
   }
 
   FMLA_DEVICE void add(Sums<Shape>& o, uint4 (&p)[kSteps], const Source&, uint32_t values,
                        int row) {
-    wait_for_values(), start_add(o, p, values, row), finish_add(o, p);
+    wait_for_values(), start_add(o, p, values_of(values, row)), finish_add(o, p);
   }
 
   FMLA_DEVICE void wait_for_keys() const {
     if constexpr (Shape::kWidens) memory_.wide_keys.wait_for_contents(keys_at_);
   }
 
-  FMLA_DEVICE void start_score(float (&s)[kTokens / 2], uint32_t keys, int row) const {
-    const auto first = Operand<Major::kInner>::at(
+  FMLA_DEVICE Operand<Major::kInner> keys_of(uint32_t keys, int row) const {
+    return Operand<Major::kInner>::at(
         Shape::kWidens ? Wide::keys(memory_, keys_at_) : keys + row * kLineBytes, 8 * kLineBytes);
+  }
+
+  FMLA_DEVICE void start_score(float (&s)[kTokens / 2], Operand<Major::kInner> first) const {
     const auto parked = Operand<Major::kInner>::at(room_, Queries::kParkedBytes).fresh();
     pin(s);
     begin_products();
@@ -199,10 +203,14 @@ class GroupProducts {
     return !Shape::kWidens || memory_.wide_values.has_contents(values_at_);
   }
 
-  FMLA_DEVICE void start_add(Sums<Shape>& o, uint4 (&p)[kSteps], uint32_t values, int row) const {
-    const auto first = Operand<Major::kOuter>::at(
+  FMLA_DEVICE Operand<Major::kOuter> values_of(uint32_t values, int row) const {
+    return Operand<Major::kOuter>::at(
         Shape::kWidens ? Wide::values(memory_, values_at_) : values + row * kLineBytes,
         8 * kLineBytes, Values::kChunkBytes);
+  }
+
+  FMLA_DEVICE void start_add(Sums<Shape>& o, uint4 (&p)[kSteps],
+                             Operand<Major::kOuter> first) const {
     constexpr int kLines = Sums<Shape>::kChunkColumns / 64;
     pin(o.chunks), pin(p);
     begin_products();

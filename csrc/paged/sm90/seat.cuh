@@ -7,7 +7,8 @@ namespace fmla::paged {
 
 // With few query rows, each warp of a warpgroup takes one unit of a tile: another head, or other
 // tokens. With many, each takes 16 rows and the whole tile. The second warpgroup takes further
-// rows if there are any, or the second head of a pair, or else every other tile or half of each.
+// rows if there are any, or the second head of a pair, or else half of each tile.
+// With few rows it takes every other tile instead.
 struct Seat {
   bool few, alternates;
   int head, first_row;  // within the item

@@ -10,6 +10,12 @@ namespace fmla::paged {
 FMLA_DEVICE void take_turn(int group) { sync_threads_at<2 * kGroupThreads>(4 + group); }
 FMLA_DEVICE void pass_turn(int group) { arrive_at<2 * kGroupThreads>(5 - group); }
 
+// Of one batch.
+struct Operands {
+  Operand<Major::kInner> keys;
+  Operand<Major::kOuter> values;
+};
+
 template <class Shape>
 struct SharedStep {
   typename Memory<Shape>::Stage stage;
@@ -30,16 +36,18 @@ struct SharedStep {
   }
 };
 
-// A lone warp pays dearly for each branch, so a usual step takes the short way round the loop. The
-// warps of a warpgroup may differ on that, but must come back to the very same products: an inner
-// loop with a copy of them gives wrong sums. The first step joins the loop on the long way, since a
-// second copy of that would push a short item's code out of the instruction cache.
+// A lone warp pays dearly for each branch, so a usual step stays in the inner loop. The warps of a
+// warpgroup may differ on that, but must come back to the very same products: a second copy of them
+// gives wrong sums. The first step joins the outer loop, since a second copy of its weighing would
+// push a short item's code out of the instruction cache.
 template <class Shape, class Products>
 FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, const Piece& piece,
                                  int warp, const QueryRows<Shape>& queries, Sums<Shape>& sums,
                                  Products products, typename Memory<Shape>::Stage& stage) {
   using Softmax = Weigher<Shape, Products>;
   constexpr int kTokens = Products::kTokens;
+  // Narrow tokens are bound by the softmax, which is faster if the two seldom weigh at once.
+  constexpr bool kPassesLate = Shape::kKeyChannels == 64;
   Softmax weigher(args, memory, piece, warp, queries, sums);
   const int group = uniform(warp / kGroupWarps);
   int left = steps_of<Shape, kTokens>(piece) - 1;
@@ -51,51 +59,62 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
     memory.stages.wait_for_contents(coming);
     plain = weigher.is_plain(coming.entry());
   };
+  const auto next_operands = [&] {
+    Operands next{products.keys_of(memory.keys(at.next().stage), at.next().row),
+                  products.values_of(memory.values(at.stage), at.row)};
+    next.keys.pin(), next.values.pin();
+    return next;
+  };
 
   wait_for(at.stage);
   products.wait_for_keys();
   if (group == 1) take_turn(group);
-  products.start_score(s, memory.keys(at.stage), at.row);
+  products.start_score(s, products.keys_of(memory.keys(at.stage), at.row));
   pass_turn(group);
   pin(sums.chunks);
   products.template finish_score<0>(s);
   release_queries(memory, stage);
-  bool fits = false, goes_on = false;
+  bool fits = false;
   float added[2] = {};
 #pragma unroll 1
   while (true) {
-    if (any_lane(!goes_on)) {
-      if (any_lane(!fits)) weigher.run(s, plain, at.stage.entry(), at.tile, at.row, weights, added);
-      if (left == 0) break;
-      wait_for(at.next().stage);
-      products.wait_for_keys(), products.wait_for_values();
-    }
-    weigher.count(added);
-    const SharedStep<Shape> last = at;
-    const auto finish_add = [&] {
-      products.finish_add(sums, weights);
-      memory.stages.drained[last.stage.entry()].arrive_for_warp(1, at.row == 0);
-    };
-    at = at.next(), --left;
-    take_turn(group);
-    pin(sums.chunks), pin(weights);
-    products.start_score(s, memory.keys(at.stage), at.row);
-    products.start_add(sums, weights, memory.values(last.stage), last.row);
-    pass_turn(group);
+    if (any_lane(!fits)) weigher.run(s, plain, at.stage.entry(), at.tile, at.row, weights, added);
+    if (left == 0) break;
+    wait_for(at.next().stage);
+    products.wait_for_keys(), products.wait_for_values();
     const bool usual = !any_lane(!(plain & weigher.may_keep_maxima()));
-    products.template finish_score<1>(s);
-    if (usual) {
+    auto operands = next_operands();
+    bool goes_on;
+#pragma unroll 1
+    do {
+      take_turn(group);
+      pin(sums.chunks), pin(weights);
+      products.start_score(s, operands.keys);
+      products.start_add(sums, weights, operands.values);
+      if (!kPassesLate) pass_turn(group);
+      weigher.count(added);
+      const SharedStep<Shape> last = at;
+      at = at.next(), --left;
+      const auto finish_add = [&] {
+        products.finish_add(sums, weights);
+        if (kPassesLate) pass_turn(group);
+        memory.stages.drained[last.stage.entry()].arrive_for_warp(1, at.row == 0);
+      };
+      products.template finish_score<1>(s);
+      if (!usual) {
+        finish_add(), fits = false;
+        sync_warp();  // or the compiler takes the whole loop as divergent
+        break;
+      }
       // If registers allow it looks first, and the compiler then begins to weigh before the wait.
       constexpr bool kLooksFirst = !(Shape::kWidens && Shape::kOptions) || kTokens <= 64;
       const auto look = [&] { return (left > 0) & at.next().is_usual(memory); };
       const bool next_is_usual = kLooksFirst && look();
       finish_add();
+      operands = next_operands();
       fits = weigher.try_maxima(s, weights, added);
-      goes_on = fits & (kLooksFirst ? next_is_usual : look()) & products.has_operands();
-    } else {
-      finish_add(), fits = goes_on = false;
-      sync_warp();  // or the compiler takes the whole loop as divergent
-    }
+      goes_on = fits & products.has_operands() & (kLooksFirst ? next_is_usual : look());
+    } while (!any_lane(!goes_on));
   }
   weigher.count(added);
   if (group == 0) take_turn(group);

@@ -10,8 +10,7 @@ namespace fmla::paged {
 // items together, and end them together.
 FMLA_DEVICE bool is_long_tail(const Work& work, const Piece& piece) {
   return piece.slot == Partials::slot(blockIdx.x, false) && !work.results.cutting.most &&
-         work.shares_tokens(piece.item) &&
-         piece.seen.end - piece.seen.begin >= Work::kLongTokens;
+         work.shares_tokens(piece.item) && piece.seen.end - piece.seen.begin >= Work::kLongTokens;
 }
 
 FMLA_DEVICE void walk(const Arguments& args, const Start& start, PieceQueue& queue) {
