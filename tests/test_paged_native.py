@@ -106,6 +106,15 @@ def test_pages_of_any_size(native_backend, format, page_size):
     make_paged(native_backend, [300, 77], [1, 40], **options).check()
 
 
+@each("window_left", [-1, 77])
+@each("page_size", [32, 48, 96])
+@pytest.mark.parametrize("format, width", [("bf16", 64), ("e4m3fn", 64), ("int8", 128)])
+def test_larger_boxes_beside_a_prefill(native_backend, format, width, page_size, window_left):
+    options = {"heads": (16, 4), "widths": (width, width), "format": format, "scales": "head"}
+    options |= {"page_size": page_size, "window_left": window_left}
+    make_paged(native_backend, **MIXED, **options).check()
+
+
 @each_call("batch", "hygon", "asm")
 @each("dtype", [torch.bfloat16, torch.float16])
 @each_8_bit_format

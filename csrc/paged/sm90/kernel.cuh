@@ -141,7 +141,7 @@ void launch_shape(const PagedAttentionParams& p, const Work& work, Stream stream
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
   args.gathers = may_gather(p);
-  args.box_rows = box_rows(p);
+  args.box_rows = box_rows(p, Shape::kRows);
   args.timeline = p.timeline;
   if (args.deal.pieces) launch_listing(work, args.deal, stream);
   launch<paged_kernel<Shape>>({.grid = dim3(work.results.parts),

@@ -33,10 +33,12 @@ inline bool is_unpaged(const PagedAttentionParams& p) {
   return !p.table.ids.data && p.table.page_size == 1;
 }
 
-// Only Rows has boxes of half a step.
-inline int box_rows(const PagedAttentionParams& p) {
-  const bool whole = p.table.page_size % kStepTokens == 0 || is_unpaged(p) || p.values.along_tokens;
-  return whole ? kStepTokens : kStepTokens / 2;
+// Only Rows has boxes of other than a step. Larger ones read more beyond a request's end, but the
+// copier has fewer to ask for, and over narrow tokens a prefill's softmax needs every instruction.
+inline int box_rows(const PagedAttentionParams& p, int tile_rows) {
+  if (p.values.along_tokens) return kStepTokens;
+  const int most = p.q.queries * p.q.group > tile_rows ? tile_rows / kGroupWarps : kStepTokens;
+  return is_unpaged(p) ? most : std::max(std::gcd(p.table.page_size, most), kStepTokens / 2);
 }
 
 // What a copy by the engine needs besides its addresses.
@@ -104,9 +106,10 @@ struct Rows {
     Source source{.pages = pages, .unpaged = is_unpaged(p)};
     Planes planes = planes_of(pages, p, kRowBytes, {p.table.page_size, pages.token_stride_bytes});
     if (source.unpaged) std::swap(planes.lines, planes.pages);
+    const int rows = box_rows(p, kRows);
     source.boxes = pages.channel_stride_bytes == kRunBytes &&
-                   (source.unpaged || p.table.page_size % box_rows(p) == 0) &&
-                   encode_planes(map, planes, {kLineBytes, box_rows(p), true});
+                   (source.unpaged || p.table.page_size % rows == 0) &&
+                   encode_planes(map, planes, {kLineBytes, rows, true});
     return source;
   }
 

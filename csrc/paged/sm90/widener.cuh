@@ -56,17 +56,20 @@ class Widener {
   template <int kTokens>
   static FMLA_DEVICE void widen_piece(Memory<Shape>& memory, const Piece& piece, Stage stage,
                                       Steps::Cursor& at) {
-    // The attenders of a shared piece want a step's values after the next step's keys.
+    // The attenders of a shared piece want a step's values with the next step's keys, so one
+    // fence serves both.
     const int steps = steps_of<Shape, kTokens>(piece), lag = uniform(is_shared(piece));
     uint32_t source = 0;
 #pragma unroll 1
     for (int step = 0;; ++step) {
       const uint32_t row = static_cast<uint32_t>(step) % (Shape::kRows / kTokens) * kTokens;
       const uint32_t keys = memory.keys(stage) + row * kLineBytes;
+      Barrier& keys_filled = memory.wide_keys.filled[at.entry()];
       if (step < steps) {
         memory.stages.wait_for_contents(stage);
         widen<kTokens, typename Shape::Keys, typename Wide::Keys, false>(
             keys, Wide::keys(memory, at), memory.wide_keys, at);
+        if (!lag || step == 0) fence_for_async_units(), keys_filled.arrive_for_warp();
       } else if (!lag) {
         break;
       }
@@ -75,6 +78,9 @@ class Widener {
         widen<kTokens, typename Shape::Values, typename Wide::Values, true>(
             (lag ? source : keys) + Shape::kKeyBytes, Wide::values(memory, behind),
             memory.wide_values, behind);
+        fence_for_async_units();
+        keys_filled.arrive_for_warp(1, lag && step < steps);
+        memory.wide_values.filled[behind.entry()].arrive_for_warp();
       }
       if (step == steps) break;
       source = keys, at.advance();
@@ -84,7 +90,8 @@ class Widener {
 
   // Channels come out in the order that WarpProducts has. A warp takes 8 of every 32 rows.
   template <int kTokens, class From, class To, bool kEvenFirst>
-  static FMLA_DEVICE void widen(uint32_t source, uint32_t target, Steps& ring, Steps::Cursor at) {
+  static FMLA_DEVICE void widen(uint32_t source, uint32_t target, const Steps& ring,
+                                Steps::Cursor at) {
     const uint32_t lane = fresh_lane_id();
     const uint32_t row = threadIdx.x / kWarpSize % kGroupWarps * 8 + lane % 8;
     source += From::offset(row, lane / 8), target += To::offset(row, lane / 8);
@@ -110,8 +117,6 @@ class Widener {
       store(i, 0, m.x, m.y), store(i, 4, m.z, m.w);
       if (i + kAhead < kLoads) m = load(i + kAhead);
     }
-    fence_for_async_units();
-    ring.filled[at.entry()].arrive_for_warp();
   }
 };
 
