@@ -137,6 +137,13 @@ def native_backend(request):
     yield from _forced(request.param)
 
 
+@pytest.fixture
+def hopper(native_backend):
+    if hardware(native_backend.device).arch != "sm90":
+        pytest.skip("needs a Hopper GPU")
+    return native_backend.device
+
+
 @pytest.fixture(params=[_REFERENCE, _NATIVE] if HAS_GPU else [_REFERENCE, _TRITON, _NATIVE])
 def sweep_backend(request):
     """For small cases that would each compile a Triton kernel: Triton only when interpreted."""

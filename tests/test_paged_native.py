@@ -239,15 +239,6 @@ def test_fewer_items_of_many_rows_than_processors(native_backend, batch, format,
     make_paged(native_backend, *batch, format=format, window_left=window_left).check()
 
 
-@each("decodes", [0, 3, 9, 14, 40])
-def test_a_long_context_in_parts_of_its_own_beside_decodes(native_backend, decodes):
-    """Each decode takes a part, so the share must grow, and at last there are too few."""
-    if torch.version.hip or native_backend.device.type == "cpu":
-        pytest.skip("only Hopper's kernel gives items parts of their own")
-    lengths, queries = [40000, *[90] * decodes], [140, *[1] * decodes]
-    make_paged(native_backend, lengths, queries, heads=(4, 1)).check()
-
-
 @each("format", [None, "e4m3fn"])
 def test_a_short_prefill_after_a_long_context(native_backend, format):
     """A part takes the end of such an item after its other pieces."""
@@ -294,13 +285,11 @@ def test_many_rows_that_wait_for_memory(native_backend, widths):
 @pytest.mark.parametrize("page_size, cap", [(1, 0.0), (16, 0.0), (16, 30.0)])
 @each("format", [None, "e4m3fn"])
 @pytest.mark.parametrize("widths", WIDTHS, ids=str)
-def test_a_causal_prefill_never_changes(native_backend, widths, format, page_size, cap):
+def test_a_causal_prefill_never_changes(hopper, widths, format, page_size, cap):
     """A masked tile that lands just as a warp looks for it must not pass for a plain one, and
     no tile may land on queries that a warp has yet to read."""
-    if torch.version.hip or native_backend.device.type == "cpu":
-        pytest.skip("only Hopper's kernel looks ahead")
     options = {"heads": (48, 4), "widths": widths, "format": format, "page_size": page_size}
-    call = make_paged(native_backend, [1900, 400], [1900, 4], cap=cap, **options)
+    call = make_paged(hopper, [1900, 400], [1900, 4], cap=cap, **options)
     attention, arguments = call.planned(), call.run_arguments()
     first = attention.run(**arguments)[0].clone()
     crowd = torch.empty(2**26, dtype=torch.int8, device=first.device)

@@ -19,13 +19,6 @@ CPU = torch.device("cpu")
 LENGTHS = [700, 64, 130, 5, 65]
 
 
-@pytest.fixture
-def hopper(native_backend):
-    if hardware(native_backend.device).arch != "sm90":
-        pytest.skip("needs a Hopper GPU")
-    return native_backend.device
-
-
 def new_buffer(device, words=4096):
     return torch.full((words,), -1, device=device)
 

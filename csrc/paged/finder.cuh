@@ -80,14 +80,12 @@ class PartFinder {
 
   // Gives each item as many parts as its tiles fill shares, and so a line of its own: no part then
   // pays for two items, and few items are cut. The share counts fixed costs too, so a smaller one
-  // is tried first. False if there are not parts enough.
-  //
-  // The blocks of rows of a prefill are then cut alike, and find each other's tokens in L2. Where
-  // memory would not keep up otherwise, that is worth a somewhat larger share.
+  // is tried first. A larger one is tried last, if it leaves every item whole and so spares the
+  // merge. False if there are not parts enough.
   template <int kWarps>
   FMLA_DEVICE bool find_apart(int part, int band, int64_t share, const Cost& own, PartStart& start,
                               int64_t (&warp_sums)[kWarps]) const {
-    constexpr int kMostShare = 1 << 20, kMostSixteenths = 18, kSharingBit = 32;
+    constexpr int kMostShare = 1 << 20;
     if (any_lane(share > kMostShare)) return false;
     const Sequence& s = own.sequence;
     const Price& price = work_.price_of(s);
@@ -96,24 +94,23 @@ class PartFinder {
     const auto parts_for = [&](uint32_t cost) { return (cost - 1) / most_share + 1; };
     const uint32_t blocks = blocks_of(s), parts = work_.by_parts.value;
     const uint32_t longest = blocks ? cost_of_tiles(blocks - 1) : 1;
-    const bool shares = blocks > 1 && s.keys >= Work::kLongTokens &&
-                        price.tile.value < 2 * work_.tiling.few.tile.value;
     uint32_t each, wanted;
-    Prefix sums;  // of the parts wanted, and from kSharingBit on of those that share tokens
+    Prefix sums;  // of the parts wanted
 #pragma unroll 1
-    for (uint32_t sixteenths = 14;; sixteenths += sixteenths < 16 ? 2 : 1) {
-      most_share = max(static_cast<int>(share) * sixteenths / 16, work_.tiling.least_share);
-      each = parts_for(longest);
+    for (int eighths = 7;; ++eighths) {
+      const bool whole = eighths > 8;
+      most_share = whole ? share + work_.tiling.many.item * 3 / 2
+                         : max(static_cast<int>(share) * eighths / 8, work_.tiling.least_share);
+      each = whole && longest > most_share ? parts + 1 : parts_for(longest);
       wanted = min(int64_t{each} * blocks * own.sets, int64_t{parts + 1});
       sync_team<kWarps>();
-      sums = block_prefix(wanted + (int64_t{shares ? wanted : 0} << kSharingBit), warp_sums);
-      if (any_lane(static_cast<uint32_t>(sums.total) <= parts)) break;
-      const bool sharing = sums.total >> kSharingBit > parts / 2;
-      if (any_lane(sixteenths >= (sharing ? kMostSixteenths : 16))) return false;
+      sums = block_prefix(wanted, warp_sums);
+      if (any_lane(sums.total <= parts)) break;
+      if (any_lane(whole)) return false;
     }
 
     const uint32_t in_band = part - band * parts, rank = in_band - sums.before;
-    if (thread_in_team<kWarps>() == 0 && in_band >= static_cast<uint32_t>(sums.total)) {
+    if (thread_in_team<kWarps>() == 0 && in_band >= sums.total) {
       start = past_the_end(part, share);
     }
     if (rank < wanted) {

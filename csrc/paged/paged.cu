@@ -155,6 +155,15 @@ Price price_of_few_rows(const PagedAttentionParams& p, int tile_rows) {
   return {lesser ? kItemCost * 8 / 5 : kItemCost, Divisor(tile), most_whole(p) / kReadCost * tile};
 }
 
+// One warpgroup's rows read as much as both's, but are done a sixth sooner. That matters beside a
+// prefill, unless they are the lesser part.
+void price_some_rows(const PagedAttentionParams& p, Tiling& tiling) {
+  if (most_rows(p) <= kGroupRows || p.values.along_tokens || is_mostly_prefill(p)) return;
+  const int tile = tiling.many.tile.value;
+  tiling.some_rows = kGroupRows;
+  tiling.some = {tiling.many.item, Divisor(tile - (tile + 3) / 6), tiling.many.most_whole};
+}
+
 Tiling tiling_of(const PagedAttentionParams& p, bool split) {
   const int rows = tile_rows(key_bytes(p));
   Tiling tiling{.tile_bits = std::countr_zero(static_cast<uint32_t>(rows)),
@@ -167,6 +176,7 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split) {
   tiling.least_share =
       std::max({least_share(p), tiling.few.tile.value, tiling.price_of(most_rows(p)).tile.value});
   if (has_rare_crossings(p, tiling)) tiling.few.item = tiling.many.item = kRareItemCost;
+  price_some_rows(p, tiling);
   tiling.bands = bands(p, split, tiling);
   return tiling;
 }

@@ -37,13 +37,17 @@ struct Tiling {
   int few_rows;              // a request with at most so many rows for each cache head ...
   int head_bits;             // ... has 2^head_bits cache heads in an item
   Price few, many;           // by a request's rows
-  int least_share;           // at least either price of a tile
+  int least_share;           // at least any price of a tile
   int pair_rows = 0;         // one with more rows, but at most so many, has two in an item
   bool tries_apart = false;  // to give each item parts of its own; not with a cutting
   int bands = 1;             // divides the sets of heads of any request; 1 with a cutting
+  int some_rows = 0;         // a request with more than few rows, but at most so many ...
+  Price some = many;         // ... has a price of its own
 
   // Of a request with so many rows for each cache head.
-  constexpr const Price& price_of(int rows) const { return rows <= few_rows ? few : many; }
+  constexpr const Price& price_of(int rows) const {
+    return rows <= few_rows ? few : rows <= some_rows ? some : many;
+  }
   constexpr int blocks_of(int rows) const { return ((rows - 1) >> row_bits) + 1; }
   constexpr int head_bits_of(int rows) const {
     return rows <= few_rows ? head_bits : rows <= pair_rows;
@@ -59,6 +63,7 @@ struct Tiling {
 // The tiles of one item that one part takes. Tile t begins at token t << token_bits.
 struct Piece {
   Item item;
+  int rotation;  // so many of its first tiles may be taken last
   Sequence sequence;
   Span seen, seen_by_all;  // by the item's rows
   int token_bits;
@@ -76,8 +81,6 @@ struct PartStart {
 };
 
 struct Work {
-  static constexpr int kLongTokens = 8192;  // of a prefill that must keep in step to stay in L2
-
   Batch batch;
   Tiling tiling;
   ItemResults results;
@@ -171,6 +174,7 @@ struct Work {
     const int head_bits = head_bits_of(s), bits = tiling.tile_bits - head_bits;
     const Span seen = batch.seen(s, first, last);
     return {{s.request, head, head_bits, first_row, rows},
+            0,
             s,
             seen,
             batch.seen(s, last, first),

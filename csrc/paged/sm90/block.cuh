@@ -230,6 +230,10 @@ FMLA_DEVICE int token_at(const Piece& piece, int tile, uint32_t row) {
   return ((tile - (row >> piece.token_bits)) << piece.token_bits) + row;
 }
 
+FMLA_DEVICE bool lies_in(Span span, const Piece& piece, int tile) {
+  return (tile << piece.token_bits >= span.begin) & ((tile + 1) << piece.token_bits <= span.end);
+}
+
 // Its steps of so many tokens. A shared piece leaves out a last one that no row sees.
 template <class Shape, int kTokens>
 FMLA_DEVICE int steps_of(const Piece& piece) {

@@ -34,7 +34,7 @@ class Copier {
         const Ids ids = next;
         next = look_up(piece, tile + kCopiers);
         if (ids.boxed) pace();
-        copy(piece, tile, ids, first && wants_order(piece));
+        copy(piece, rotated(piece, tile), ids, first && wants_order(piece));
         first = false;
       }
       skipped = tile - end, first = false;
@@ -52,13 +52,17 @@ class Copier {
     int pages[kLaneRows];
   };
 
-  static FMLA_DEVICE bool lies_in(Span span, const Piece& piece, int tile) {
-    return (tile << piece.token_bits >= span.begin) & ((tile + 1) << piece.token_bits <= span.end);
+  // The tile that is copied in the place of one.
+  static FMLA_DEVICE int rotated(const Piece& piece, int tile) {
+    if (!Shape::kManyRows) return tile;
+    tile += piece.rotation;
+    return tile < piece.end_tile ? tile : tile - piece.end_tile + piece.begin_tile;
   }
 
   FMLA_DEVICE Ids look_up(const Piece& piece, int tile) const {
     Ids ids{};
     if (any_lane(tile >= piece.end_tile)) return ids;
+    tile = rotated(piece, tile);
     const Span seen = piece.seen;
     if (!any_lane(args_.boxes & (may_trim() | lies_in(seen, piece, tile)))) {
       return look_up_rows(piece, tile);
@@ -278,14 +282,18 @@ class Copier {
   FMLA_DEVICE void gather(const Item item, Ids ids, TileNote& note) {
     if constexpr (!Shape::Values::kAlongTokens) {
       const uint32_t keys = memory_.keys(stage_);
-      // Only the widest steps leave a copier the time, and only if its tokens are in L2.
-      const bool gently = Shape::kManyRows && !Shape::kTakesTurns && shares_tokens(item);
+      // A copier has time for short bursts only if its tokens are in L2, and most in the widest
+      // steps.
+      constexpr int kShortBurst = Shape::kTakesTurns ? 4 : 1;
+      const bool gently = Shape::kManyRows && shares_tokens(item);
       for_each_pass(ids, note, [&](int first, int page, uint32_t) {
         const int row = first + fresh_lane_id() % kWarpSize, head = head_of(item, row);
-        gather_rows(
-            exists(page) ? page : -1, gently,
-            Gather<typename Shape::Keys>(args_.keys.pages, keys, row, head),
-            Gather<typename Shape::Values>(args_.values.pages, keys + Shape::kKeyBytes, row, head));
+        const Gather<typename Shape::Keys> of_keys(args_.keys.pages, keys, row, head);
+        const Gather<typename Shape::Values> of_values(args_.values.pages, keys + Shape::kKeyBytes,
+                                                       row, head);
+        const int own_page = exists(page) ? page : -1;
+        gently ? gather_rows<kShortBurst>(own_page, of_keys, of_values)
+               : gather_rows<kLineRuns>(own_page, of_keys, of_values);
         copy_scales<1>(row, {exists(page) ? page : 0, 0, head}, exists(page));
       });
     }

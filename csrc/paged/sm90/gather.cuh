@@ -45,25 +45,20 @@ class Gather {
 };
 
 // A burst of copies holds up the products of the attenders that share this warp's scheduler, and
-// their warpgroups wait for them. `gently`, each row's exchange waits behind the last row's copies.
-template <class Layout>
-FMLA_DEVICE void gather_rows(int own_page, bool gently, const Gather<Layout>& keys,
-                             const auto& values) {
-  constexpr int kTeam = Gather<Layout>::kTeam;
-  static_assert(std::decay_t<decltype(values)>::kTeam == kTeam);
-  if (gently) {
+// their warpgroups wait for them. So after every kBurst rows, an exchange waits behind the copies.
+template <int kBurst, class Layout>
+FMLA_DEVICE void gather_rows(int own_page, const Gather<Layout>& keys, const auto& values) {
+  constexpr int kTeam = Gather<Layout>::kTeam, kRows = std::min(kBurst, kTeam);
+  static_assert(std::decay_t<decltype(values)>::kTeam == kTeam && kTeam % kRows == 0);
 #pragma unroll 1
-    for (int i = 0; i < kTeam; ++i) {
-      const int page = from_team<kTeam>(own_page, i);
-      keys.copy(i, page), values.copy(i, page);
-    }
-    return;
+  for (int first = 0; first < kTeam; first += kRows) {
+    int pages[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) pages[i] = from_team<kTeam>(own_page, first + i);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      keys.copy(first + i, pages[i]), values.copy(first + i, pages[i]);
   }
-  int pages[kTeam];
-#pragma unroll
-  for (int i = 0; i < kTeam; ++i) pages[i] = from_team<kTeam>(own_page, i);
-#pragma unroll
-  for (int i = 0; i < kTeam; ++i) keys.copy(i, pages[i]), values.copy(i, pages[i]);
 }
 
 }  // namespace fmla::paged

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     set_registers<kLaunched,
                   kGroups * kLaunched - 2 * Shape::kAttenderRegisters - Shape::kWidenerRegisters>();
     if (warp == kCopiers) {
-      walk(args, memory.start, memory.queue);
+      walk<Shape::kManyRows>(args, memory.start, memory.queue);
     } else {
       Copier<Shape>(args, memory).run(warp_id());
     }

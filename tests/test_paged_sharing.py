@@ -1,0 +1,75 @@
+"""How Hopper shares out a prefill that has fewer items than SMs, or a long context."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+import flash_mla_rocm as mla
+from flash_mla_rocm.device import hardware
+
+from .cases import each, each_mask
+from .paged_cases import each_call, make_paged, per_head
+
+
+def recorded_items(case):
+    buffer = torch.empty(2**15, dtype=torch.int64, device=case.q.device)
+    with mla.record_timeline(buffer):
+        case.check()
+    return mla.read_timeline(buffer)
+
+
+def long_context(device, decodes=140, **options):
+    """With more requests than SMs, most parts lie within one of its items, and wrap round."""
+    lengths, queries = [20000, *[30] * decodes], [100, *[1] * decodes]
+    return make_paged(device, lengths, queries, **{"heads": (4, 1), "widths": (128, 128)} | options)
+
+
+@each("decodes", [0, 3, 9, 14, 40])
+def test_a_long_context_beside_decodes(hopper, decodes):
+    """Its items have parts of their own until the decodes leave too few."""
+    long_context(hopper, decodes).check()
+
+
+@each("page_size", [1, 5, 16, 48])
+@each("format", [None, "e4m3fn"])
+@pytest.mark.parametrize("widths", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+def test_parts_that_wrap_round(hopper, widths, format, page_size):
+    long_context(hopper, widths=widths, format=format, page_size=page_size).check()
+
+
+@each_mask
+@each("option", ["window_left", "slopes", "cap"])
+def test_a_long_context_whose_positions_matter(hopper, option, causal):
+    options = {"window_left": 12345, "slopes": per_head(hopper, 1e-4, 1e-3, 4), "cap": 2.5}
+    long_context(hopper, causal=causal, **{option: options[option]}).check()
+
+
+@each("page_size", [1, 16])
+def test_missing_pages_in_parts_that_wrap_round(hopper, page_size):
+    case = long_context(hopper, page_size=page_size)
+    case.table[0, 3::11] = -1
+    case.check()
+
+
+@each_call("batch_hnd", "asm")
+def test_scales_in_parts_that_wrap_round(hopper, call):
+    scales = "token" if call == "asm" else "head"
+    long_context(hopper, heads=(8, 2), format="int8", scales=scales).check(call)
+
+
+def test_short_items_that_nearly_fill_the_sms_stay_whole(hopper):
+    """The longest is half as long again as a share."""
+    blocks = hardware(hopper).processors // 2 - 3
+    length = 16 * blocks
+    items = recorded_items(make_paged(hopper, [length], length, heads=(16, 2), widths=(128, 128)))
+    assert len(items) == len({item.block for item in items}) == 2 * blocks
+
+
+def test_decodes_of_half_an_item_get_more_tiles_than_a_prefill(hopper):
+    """Their tiles take less time."""
+    case = make_paged(hopper, [30000] * 5, [40, 6, 6, 6, 6], heads=(8, 1), widths=(128, 128))
+    most = Counter()
+    for item in recorded_items(case):
+        most[item.query > 0] = max(most[item.query > 0], item.tiles)
+    assert most[True] > most[False]
