@@ -46,9 +46,10 @@ def test_a_long_context_whose_positions_matter(hopper, option, causal):
 
 
 @each("page_size", [1, 16])
-def test_missing_pages_in_parts_that_wrap_round(hopper, page_size):
+@each("apart", [11, 1009])
+def test_missing_pages_in_parts_that_wrap_round(hopper, page_size, apart):
     case = long_context(hopper, page_size=page_size)
-    case.table[0, 3::11] = -1
+    case.table[0, 3::apart] = -1
     case.check()
 
 

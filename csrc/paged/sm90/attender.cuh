@@ -1,6 +1,5 @@
 // One warp's way through a piece whose tiles, or shares of them, it has to itself or with its
-// warpgroup. Memory is the bound here, so a tile is given up as soon as can be. Shared pieces come
-// here too where registers are too short for turns.
+// warpgroup. Memory is the bound here, so a tile is given up as soon as can be.
 #pragma once
 
 #include "paged/sm90/weigher.cuh"

@@ -55,8 +55,8 @@ struct Shape {
   // A step of products that one warpgroup takes, and one that both take.
   static constexpr int kGroupTokens = kRows / 2;
   static constexpr int kSharedTokens = kKeys == 64 ? 128 : kWidens && kCrowded ? 32 : 64;
-  // Whether registers allow a batch with the scores of one step and the weights of another.
-  static constexpr bool kTakesTurns = kWidens || kValues < 256;
+  // Whether registers hold the scores of one step beside all the weights of another.
+  static constexpr bool kHoldsTwoSteps = kWidens || kValues < 256;
 
   // Whether the queries of a shared piece can come as a tile does, in a stage ahead of its first.
   using StagedQueries = Rows<2 * kGroupRows, kKeys, 2>;
@@ -81,6 +81,7 @@ struct Arguments {
   Source keys, values;
   bool boxes;    // whether the copy engine can take both keys and values
   bool gathers;  // whether a Gather can copy the tiles that it cannot
+  bool streams;  // whether either can, with no scales beside them
   int box_rows;
   Timeline timeline;
   CUtensorMap key_map, value_map;

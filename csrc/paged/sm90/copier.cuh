@@ -3,21 +3,21 @@
 // kernel before has ended.
 #pragma once
 
-#include "paged/sm90/block.cuh"
-#include "paged/sm90/gather.cuh"
+#include "paged/sm90/stream.cuh"
 
 namespace fmla::paged {
 
 template <class Shape>
 class Copier {
  public:
-  static constexpr int kArrivals = kWarpSize + kWarpArrivals;
-
   FMLA_DEVICE Copier(const Arguments& arguments, Memory<Shape>& memory)
-      : args_(arguments), batch_(arguments.work.batch), memory_(memory) {}
+      : args_(arguments),
+        batch_(arguments.work.batch),
+        memory_(memory),
+        filler_{arguments, memory} {}
 
   FMLA_DEVICE void run(int index) {
-    stage_.advance(index);
+    filler_.stage.advance(index);
     int skipped = index;  // tiles of the next piece that come before this warp's first
     bool first = true;
     for (PieceQueue::Cursor at; memory_.queue.wait_for_piece(at); memory_.queue.release(at)) {
@@ -27,42 +27,29 @@ class Copier {
       if (has_staged_queries<Shape>(piece) && --tile < uniform(piece.begin_tile)) {
         copy_queries(piece.item);
         if (first) memory_.begun[0].arrive_if(lane_id() == 0);  // as `wants_order` has it
-        tile += kCopiers, stage_.advance(kCopiers), first = false;
+        tile += kCopiers, filler_.stage.advance(kCopiers), first = false;
       }
       Ids next = look_up(piece, tile);
-      for (; tile < end; tile += kCopiers, stage_.advance(kCopiers)) {
+      while (tile < end) {
         const Ids ids = next;
         next = look_up(piece, tile + kCopiers);
-        if (ids.boxed) pace();
-        copy(piece, rotated(piece, tile), ids, first && wants_order(piece));
-        first = false;
+        if (ids.boxed) filler_.pace();
+        copy(piece, filler_.rotated(piece, tile), ids, first && wants_order(piece));
+        tile += kCopiers, filler_.stage.advance(kCopiers), first = false;
+        if constexpr (Shape::kGroupProducts) stream(filler_, piece, tile, next);
       }
       skipped = tile - end, first = false;
     }
   }
 
  private:
-  static constexpr int kLaneRows = Shape::kRows / kWarpSize;
-  static constexpr int kTogether = 4;  // boxes
-
-  // Pages, or -1 for a token or box that no row of the item sees. For a tile in boxes a lane has
-  // just one, for kLaneRows consecutive rows. Otherwise it has one for every 32nd row.
-  struct Ids {
-    bool boxed;
-    int pages[kLaneRows];
-  };
-
-  // The tile that is copied in the place of one.
-  static FMLA_DEVICE int rotated(const Piece& piece, int tile) {
-    if (!Shape::kManyRows) return tile;
-    tile += piece.rotation;
-    return tile < piece.end_tile ? tile : tile - piece.end_tile + piece.begin_tile;
-  }
+  using Ids = typename Filler<Shape>::Ids;
+  static constexpr int kLaneRows = Filler<Shape>::kLaneRows;
 
   FMLA_DEVICE Ids look_up(const Piece& piece, int tile) const {
     Ids ids{};
     if (any_lane(tile >= piece.end_tile)) return ids;
-    tile = rotated(piece, tile);
+    tile = filler_.rotated(piece, tile);
     const Span seen = piece.seen;
     if (!any_lane(args_.boxes & (may_trim() | lies_in(seen, piece, tile)))) {
       return look_up_rows(piece, tile);
@@ -73,25 +60,15 @@ class Copier {
     return ids;
   }
 
-  // Three tiles on their way keep memory busy. More would only queue up in front of the block's
-  // other loads, such as those of its next piece. With two stages to a copier, it can wait for its
-  // last tile and never miss that phase.
-  FMLA_DEVICE void pace() const {
-    if (Shape::kStages == 2 * kCopiers) memory_.stages.wait_for_contents(stage_.previous(kCopiers));
-  }
-
   // Whether a tile that is seen only in part can come in boxes too. A lone warp takes two
   // microseconds to copy one in runs.
   FMLA_DEVICE bool may_trim() const {
     return !Shape::Values::kAlongTokens && !(Shape::kTokenScales && args_.scoring.token_scales);
   }
 
-  FMLA_DEVICE int box_rows() const {
-    return Shape::Values::kAlongTokens ? kStepTokens : args_.box_rows;
-  }
-
   FMLA_DEVICE bool is_box_seen(Span seen, int token) const {
-    return ((token | (box_rows() - 1)) >= seen.begin) & ((token & -box_rows()) < seen.end);
+    return ((token | (filler_.box_rows() - 1)) >= seen.begin) &
+           ((token & -filler_.box_rows()) < seen.end);
   }
 
   FMLA_DEVICE Ids look_up_rows(const Piece& piece, int tile) const {
@@ -106,18 +83,12 @@ class Copier {
     return ids;
   }
 
-  FMLA_DEVICE bool exists(uint32_t page) const { return page < batch_.table.pages; }
-
   FMLA_DEVICE Slot slot_of(const Piece& piece, int tile, uint32_t row, int page) const {
     return {page, batch_.place_of(token_at(piece, tile, row)), head_of(piece.item, row)};
   }
 
   static FMLA_DEVICE int head_of(const Item& item, uint32_t row) {
     return item.first_head + (row << item.head_bits) / Shape::kRows;
-  }
-
-  FMLA_DEVICE bool shares_tokens(const Item& item) const {
-    return any_lane(args_.work.shares_tokens(item));
   }
 
   // Tiles that are asked for together all come when the last does. So a block asks for its first
@@ -128,99 +99,54 @@ class Copier {
 
   FMLA_DEVICE void copy(const Piece& piece, int tile, Ids ids, bool in_order) {
     const int own_token = token_at(piece, tile, fresh_lane_id() * kLaneRows);
-    if (ids.boxed && any_lane(!exists(ids.pages[0]) & is_box_seen(piece.seen, own_token))) {
+    if (ids.boxed && any_lane(!filler_.exists(ids.pages[0]) & is_box_seen(piece.seen, own_token))) {
       ids = look_up_rows(piece, tile);
     }
-    Barrier& filled = memory_.stages.filled[stage_.entry()];
     const bool whole = Shape::Values::kAlongTokens || any_lane(lies_in(piece.seen, piece, tile));
     TileNote note{.plain = lies_in(piece.seen_by_all, piece, tile) &&
                            (!Shape::kOptions || args_.scoring.plain()),
                   .impossible = piece.sequence.keys < 0};
     const bool boxed = any_lane(ids.boxed);
-    if (in_order && stage_.entry() > 0) memory_.begun[stage_.entry() - 1].wait(0);
+    if (in_order && filler_.stage.entry() > 0) memory_.begun[filler_.stage.entry() - 1].wait(0);
     if (boxed) {
       copy_boxes(piece, slot_of(piece, tile, fresh_lane_id() * kLaneRows, ids.pages[0]),
-                 whole ? filled : landed());
+                 whole ? filler_.filled() : landed());
     } else if (!Shape::Values::kAlongTokens && args_.gathers) {
       gather(piece.item, ids, note);
     } else {
       copy_runs(piece, tile, ids, note);
     }
-    if (in_order) memory_.begun[stage_.entry()].arrive_if(lane_id() == 0);
+    if (in_order) memory_.begun[filler_.stage.entry()].arrive_if(lane_id() == 0);
     if (boxed && !whole) trim(piece, tile);
-    if (!boxed) show_to_products(piece);
-    if (lane_id() == 0) memory_.notes[stage_.entry()] = note;
-    fill(boxed && whole ? sizeof(memory_.tiles[0]) : 0);
+    if (!boxed && Shape::kGroupProducts && !any_lane(args_.work.has_few_rows(piece.item.request))) {
+      filler_.show_to_products();
+    }
+    filler_.hand_over(note, boxed && whole);
   }
 
   FMLA_DEVICE void copy_queries(const Item& item) {
     const ItemResults& results = args_.work.results;
-    memory_.stages.wait_for_room(stage_);
+    memory_.stages.wait_for_room(filler_.stage);
 #pragma unroll 1
     for (int first = 0; first < 2 * kGroupRows; first += kWarpSize) {
       const Row row = item.row(results.group, first + fresh_lane_id());
       const auto* const own = static_cast<const std::byte*>(results.q.nope.data) +
                               (row.live ? 2 * row.offset(results.q.nope) : 0);
-      copy_rows<typename Shape::StagedQueries>(own, kRunBytes, memory_.keys(stage_), first,
+      copy_rows<typename Shape::StagedQueries>(own, kRunBytes, memory_.keys(filler_.stage), first,
                                                lanes_where(row.live));
     }
-    fill(0);
+    filler_.fill(0);
   }
 
-  // The stage is full once the lanes' copies have landed, and so many bytes from the copy engine.
-  FMLA_DEVICE void fill(uint32_t boxed_bytes) const {
-    Barrier& filled = memory_.stages.filled[stage_.entry()];
-    filled.arrive_after_copies();
-    sync_warp();
-    const bool elected = elect_lane();
-    if (elected) filled.arrive_expecting(boxed_bytes);
-    if (kWarpArrivals > 1) filled.arrive_if(!elected);
-  }
-
-  // Warpgroup products see what lanes copied only after a fence, which would slow an attender.
-  FMLA_DEVICE void show_to_products(const Piece& piece) const {
-    if (!Shape::kGroupProducts || Shape::kWidens) return;
-    if (any_lane(args_.work.has_few_rows(piece.item.request))) return;
-    commit_copies();
-    wait_copies<0>();
-    fence_for_async_units();
-  }
-
-  FMLA_DEVICE void copy_boxes(const Piece& piece, Slot own, const Barrier& filled) {
-    const L2Policy policy = shares_tokens(piece.item) ? L2Policy::kNormal : L2Policy::kEvictFirst;
-    const uint32_t keys = memory_.keys(stage_);
-    const int rows = box_rows();
-#pragma unroll 1
-    for (int first = 0; first < Shape::kRows; first += kTogether * rows) {
-      Slot slots[kTogether];
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        const uint32_t lane = static_cast<uint32_t>(first + i * rows) / kLaneRows;
-        slots[i] = {from_lane(own.page, lane), from_lane(own.place, lane),
-                    from_lane(own.head, lane)};
-      }
-      if (first == 0) memory_.stages.wait_for_room(stage_);
-      if (elect_lane()) {
-#pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-          Shape::Keys::copy_boxes(args_.keys, keys, first + i * rows, slots[i],
-                                  {args_.key_map, filled, policy});
-        }
-#pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-          Shape::Values::copy_boxes(args_.values, keys + Shape::kKeyBytes, first + i * rows,
-                                    slots[i], {args_.value_map, filled, policy});
-        }
-      }
-      sync_warp();
-    }
+  FMLA_DEVICE void copy_boxes(const Piece& piece, Slot own, const Barrier& barrier) {
+    const L2Policy policy =
+        filler_.shares_tokens(piece.item) ? L2Policy::kNormal : L2Policy::kEvictFirst;
+    filler_.ask_for_boxes(own, barrier, policy);
     copy_scales<kLaneRows>(fresh_lane_id() * kLaneRows, own, true);
-    if (const int lane = fresh_lane_id(); lane < kLaneRows) {
-      memory_.present[stage_.entry()][lane] = ~0u;
-    }
+    filler_.mark_all_present();
   }
 
-  FMLA_DEVICE Barrier& landed() const { return memory_.landed[stage_.entry()]; }
+  FMLA_DEVICE Barrier& landed() const { return memory_.landed[filler_.stage.entry()]; }
 
   // Waits for the boxes, and clears the values that no row sees, which may be NaN.
   FMLA_DEVICE void trim(const Piece& piece, int tile) {
@@ -228,13 +154,13 @@ class Copier {
       using Values = typename Shape::Values;
       sync_warp();
       if (elect_lane()) landed().arrive_expecting(sizeof(memory_.tiles[0]));
-      const uint32_t values = shared_address(memory_.tiles[stage_.entry()].values);
+      const uint32_t values = shared_address(memory_.tiles[filler_.stage.entry()].values);
 #pragma unroll 1
       for (int first = 0; first < Shape::kRows; first += kWarpSize) {
         const int row = first + fresh_lane_id(), token = token_at(piece, tile, row);
         const bool seen = (token >= piece.seen.begin) & (token < piece.seen.end);
         const uint32_t present = lanes_where(seen);
-        if (lane_id() == 0) memory_.present[stage_.entry()][first / kWarpSize] = present;
+        if (lane_id() == 0) memory_.present[filler_.stage.entry()][first / kWarpSize] = present;
         landed().wait(0);
         if (seen) continue;
 #pragma unroll 1
@@ -254,47 +180,45 @@ class Copier {
   // Calls copy(first row, own page, lanes whose page exists) for every 32 rows.
   template <class Copy>
   FMLA_DEVICE void for_each_pass(Ids ids, TileNote& note, Copy copy) {
-    memory_.stages.wait_for_room(stage_);
+    memory_.stages.wait_for_room(filler_.stage);
 #pragma unroll 1
     for (int first = 0; first < Shape::kRows; first += kWarpSize) {
-      const int page = ids.pages[0];
-#pragma unroll
-      for (int pass = 1; pass < kLaneRows; ++pass) ids.pages[pass - 1] = ids.pages[pass];
-      const uint32_t present = lanes_where(exists(page));
+      const int page = ids.take();
+      const uint32_t present = lanes_where(filler_.exists(page));
       note.plain &= present == ~0u;
       note.impossible |= any_lane(page >= batch_.table.pages);
       copy(first, page, present);
-      if (lane_id() == 0) memory_.present[stage_.entry()][first / kWarpSize] = present;
+      if (lane_id() == 0) memory_.present[filler_.stage.entry()][first / kWarpSize] = present;
     }
   }
 
   FMLA_DEVICE void copy_runs(const Piece& piece, int tile, Ids ids, TileNote& note) {
-    const uint32_t keys = memory_.keys(stage_);
+    const uint32_t keys = memory_.keys(filler_.stage);
     for_each_pass(ids, note, [&](int first, int page, uint32_t present) {
       const int row = first + lane_id();
-      const Slot slot = slot_of(piece, tile, row, exists(page) ? page : 0);
+      const Slot slot = slot_of(piece, tile, row, filler_.exists(page) ? page : 0);
       Shape::Keys::copy_runs(args_.keys, keys, first, slot, present);
       Shape::Values::copy_runs(args_.values, keys + Shape::kKeyBytes, first, slot, present);
-      copy_scales<1>(row, slot, exists(page));
+      copy_scales<1>(row, slot, filler_.exists(page));
     });
   }
 
   FMLA_DEVICE void gather(const Item item, Ids ids, TileNote& note) {
     if constexpr (!Shape::Values::kAlongTokens) {
-      const uint32_t keys = memory_.keys(stage_);
+      const uint32_t keys = memory_.keys(filler_.stage);
       // A copier has time for short bursts only if its tokens are in L2, and most in the widest
       // steps.
-      constexpr int kShortBurst = Shape::kTakesTurns ? 4 : 1;
-      const bool gently = Shape::kManyRows && shares_tokens(item);
+      constexpr int kShortBurst = Shape::kHoldsTwoSteps ? 4 : 1;
+      const bool gently = Shape::kManyRows && filler_.shares_tokens(item);
       for_each_pass(ids, note, [&](int first, int page, uint32_t) {
         const int row = first + fresh_lane_id() % kWarpSize, head = head_of(item, row);
-        const Gather<typename Shape::Keys> of_keys(args_.keys.pages, keys, row, head);
-        const Gather<typename Shape::Values> of_values(args_.values.pages, keys + Shape::kKeyBytes,
-                                                       row, head);
-        const int own_page = exists(page) ? page : -1;
+        const Gather<typename Shape::Keys> of_keys(args_.keys.pages, row, head, keys);
+        const Gather<typename Shape::Values> of_values(args_.values.pages, row, head,
+                                                       keys + Shape::kKeyBytes);
+        const int own_page = filler_.exists(page) ? page : -1;
         gently ? gather_rows<kShortBurst>(own_page, of_keys, of_values)
                : gather_rows<kLineRuns>(own_page, of_keys, of_values);
-        copy_scales<1>(row, {exists(page) ? page : 0, 0, head}, exists(page));
+        copy_scales<1>(row, {filler_.exists(page) ? page : 0, 0, head}, filler_.exists(page));
       });
     }
   }
@@ -314,7 +238,7 @@ class Copier {
         }
       }
     };
-    auto& scales = memory_.scales[stage_.entry()];
+    auto& scales = memory_.scales[filler_.stage.entry()];
     copy_all(scales.keys + row, args_.scoring.keys);
     copy_all(scales.values + row, args_.scoring.values);
   }
@@ -322,7 +246,7 @@ class Copier {
   const Arguments& args_;
   const Batch& batch_;
   Memory<Shape>& memory_;
-  typename Memory<Shape>::Stage stage_;
+  Filler<Shape> filler_;
 };
 
 }  // namespace fmla::paged

@@ -22,15 +22,23 @@ class Gather {
  public:
   static constexpr int kTeam = std::min(Layout::kRuns, kLineRuns);
 
-  FMLA_DEVICE Gather(const Pages& pages, uint32_t tile, uint32_t own_row, int head)
+  FMLA_DEVICE Gather(const Pages& pages, uint32_t own_row, int head, uint32_t tile = 0)
       : run_(own_row % kTeam),
         target_(tile + Layout::offset(own_row - run_, run_)),
         source_(pages.data + head * pages.head_stride_bytes + run_ * kRunBytes),
         stride_(pages.page_stride_bytes) {}
 
-  // The team's row i, which becomes zeros if its page is negative.
-  FMLA_DEVICE void copy(int i, int page) const {
-    const uint32_t target = (target_ ^ i * kRunBytes) + i * kLineBytes;
+  // For one that was made with no tile.
+  FMLA_DEVICE Gather into(uint32_t tile) const {
+    Gather moved = *this;
+    moved.target_ += tile;
+    return moved;
+  }
+
+  // The team's row first + i, which becomes zeros if its page is negative. The two numbers have no
+  // bit in common.
+  FMLA_DEVICE void copy(int first, int i, int page) const {
+    const uint32_t target = rows_on(rows_on(target_, first), i);
     unrolled<(Layout::kRuns + kLineRuns - 1) / kLineRuns>([&]<int kLine>() {
       constexpr int kOn = kLine * kLineRuns;
       if (kOn + kTeam > Layout::kRuns && kOn + run_ >= Layout::kRuns) return;
@@ -39,7 +47,12 @@ class Gather {
   }
 
  private:
-  const uint32_t run_, target_;
+  static FMLA_DEVICE uint32_t rows_on(uint32_t address, int rows) {
+    return (address ^ rows * kRunBytes) + rows * kLineBytes;
+  }
+
+  const uint32_t run_;
+  uint32_t target_;
   const std::byte* const source_;
   const uint32_t stride_;
 };
@@ -56,8 +69,7 @@ FMLA_DEVICE void gather_rows(int own_page, const Gather<Layout>& keys, const aut
 #pragma unroll
     for (int i = 0; i < kRows; ++i) pages[i] = from_team<kTeam>(own_page, first + i);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i)
-      keys.copy(first + i, pages[i]), values.copy(first + i, pages[i]);
+    for (int i = 0; i < kRows; ++i) keys.copy(first, i, pages[i]), values.copy(first, i, pages[i]);
   }
 }
 

@@ -56,13 +56,7 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
       if (any_lane(is_shared(piece))) {
         const GroupProducts<Shape, Shape::kSharedTokens> products(queries, memory, piece, warp,
                                                                   widened);
-        if constexpr (Shape::kTakesTurns) {
-          attend_in_turns(args, memory, piece, warp, queries, sums, products, stage);
-        } else {
-          static_assert(Shape::kParkedChannels > 0, "or `products` would have made no fence");
-          release_queries(memory, stage);
-          attend_apart(args, memory, piece, warp, queries, sums, products, stage);
-        }
+        attend_in_turns(args, memory, piece, warp, queries, sums, products, stage);
         continue;
       }
       if (!any_lane(args.work.has_few_rows(piece.item.request))) {
@@ -87,7 +81,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 
   const int warp = warp_id();
   if (elect_lane()) {
-    memory.stages.init(warp, Copier<Shape>::kArrivals, kAttenders);
+    memory.stages.init(warp, Filler<Shape>::kArrivals, kAttenders);
     memory.queue.init(warp, Shape::kThreads / kWarpSize - 1);
     if constexpr (Shape::kWidens) {
       memory.wide_keys.init(warp, kGroupWarps * kWarpArrivals, kAttenders);
@@ -141,6 +135,7 @@ void launch_shape(const PagedAttentionParams& p, const Work& work, Stream stream
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
   args.gathers = may_gather(p);
+  args.streams = (args.boxes || args.gathers) && !args.scoring.token_scales;
   args.box_rows = box_rows(p, Shape::kRows);
   args.timeline = p.timeline;
   if (args.deal.pieces) launch_listing(work, args.deal, stream);

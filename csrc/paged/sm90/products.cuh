@@ -209,6 +209,8 @@ class GroupProducts {
         8 * kLineBytes, Values::kChunkBytes);
   }
 
+  // With kEarly, so many of the weights go in a batch of their own, and are free sooner.
+  template <int kEarly = 0>
   FMLA_DEVICE void start_add(Sums<Shape>& o, uint4 (&p)[kSteps],
                              Operand<Major::kOuter> first) const {
     constexpr int kLines = Sums<Shape>::kChunkColumns / 64;
@@ -222,6 +224,7 @@ class GroupProducts {
             o.chunks[chunk], p[step],
             first + (chunk * kLines * Values::kChunkBytes + step * Values::kStepBytes));
       }
+      if (step + 1 == kEarly) commit_products();
     }
     commit_products();
   }

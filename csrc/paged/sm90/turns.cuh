@@ -74,47 +74,79 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
   pin(sums.chunks);
   products.template finish_score<0>(s);
   release_queries(memory, stage);
-  bool fits = false;
   float added[2] = {};
+  const auto weigh = [&] {
+    weigher.run(s, plain, at.stage.entry(), at.tile, at.row, weights, added);
+  };
+
+  // The scores take the registers of all but the last weights, whose product hides the wait.
+  const auto values_first = [&] {
 #pragma unroll 1
-  while (true) {
-    if (any_lane(!fits)) weigher.run(s, plain, at.stage.entry(), at.tile, at.row, weights, added);
-    if (left == 0) break;
-    wait_for(at.next().stage);
-    products.wait_for_keys(), products.wait_for_values();
-    const bool usual = !any_lane(!(plain & weigher.may_keep_maxima()));
-    auto operands = next_operands();
-    bool goes_on;
-#pragma unroll 1
-    do {
-      take_turn(group);
-      pin(sums.chunks), pin(weights);
-      products.start_score(s, operands.keys);
-      products.start_add(sums, weights, operands.values);
-      if (!kPassesLate) pass_turn(group);
+    while (true) {
+      weigh();
+      if (left == 0) break;
       weigher.count(added);
-      const SharedStep<Shape> last = at;
+      const auto operands = next_operands();
+      const int last = at.stage.entry();
+      take_turn(group);
+      products.template start_add<Products::kSteps - 1>(sums, weights, operands.values);
       at = at.next(), --left;
-      const auto finish_add = [&] {
-        products.finish_add(sums, weights);
-        if (kPassesLate) pass_turn(group);
-        memory.stages.drained[last.stage.entry()].arrive_for_warp(1, at.row == 0);
-      };
-      products.template finish_score<1>(s);
-      if (!usual) {
-        finish_add(), fits = false;
-        sync_warp();  // or the compiler takes the whole loop as divergent
-        break;
-      }
-      // If registers allow it looks first, and the compiler then begins to weigh before the wait.
-      constexpr bool kLooksFirst = !(Shape::kWidens && Shape::kOptions) || kTokens <= 64;
-      const auto look = [&] { return (left > 0) & at.next().is_usual(memory); };
-      const bool next_is_usual = kLooksFirst && look();
-      finish_add();
-      operands = next_operands();
-      fits = weigher.try_maxima(s, weights, added);
-      goes_on = fits & products.has_operands() & (kLooksFirst ? next_is_usual : look());
-    } while (!any_lane(!goes_on));
+      wait_for(at.stage);
+      wait_products<1>();
+      products.start_score(s, operands.keys);
+      pass_turn(group);
+      wait_products<1>(sums.chunks);
+      memory.stages.drained[last].arrive_for_warp();
+      products.template finish_score<0>(s);
+    }
+  };
+  const auto keys_first = [&] {
+    bool fits = false;
+#pragma unroll 1
+    while (true) {
+      if (any_lane(!fits)) weigh();
+      if (left == 0) break;
+      wait_for(at.next().stage);
+      products.wait_for_keys(), products.wait_for_values();
+      const bool usual = !any_lane(!(plain & weigher.may_keep_maxima()));
+      auto operands = next_operands();
+      bool goes_on;
+#pragma unroll 1
+      do {
+        take_turn(group);
+        pin(sums.chunks), pin(weights);
+        products.start_score(s, operands.keys);
+        products.start_add(sums, weights, operands.values);
+        if (!kPassesLate) pass_turn(group);
+        weigher.count(added);
+        const SharedStep<Shape> last = at;
+        at = at.next(), --left;
+        const auto finish_add = [&] {
+          products.finish_add(sums, weights);
+          if (kPassesLate) pass_turn(group);
+          memory.stages.drained[last.stage.entry()].arrive_for_warp(1, at.row == 0);
+        };
+        products.template finish_score<1>(s);
+        if (!usual) {
+          finish_add(), fits = false;
+          sync_warp();  // or the compiler takes the whole loop as divergent
+          break;
+        }
+        // If registers allow it looks first, and the compiler then begins to weigh before the wait.
+        constexpr bool kLooksFirst = !(Shape::kWidens && Shape::kOptions) || kTokens <= 64;
+        const auto look = [&] { return (left > 0) & at.next().is_usual(memory); };
+        const bool next_is_usual = kLooksFirst && look();
+        finish_add();
+        operands = next_operands();
+        fits = weigher.try_maxima(s, weights, added);
+        goes_on = fits & products.has_operands() & (kLooksFirst ? next_is_usual : look());
+      } while (!any_lane(!goes_on));
+    }
+  };
+  if constexpr (Shape::kHoldsTwoSteps) {
+    keys_first();
+  } else {
+    values_first();
   }
   weigher.count(added);
   if (group == 0) take_turn(group);

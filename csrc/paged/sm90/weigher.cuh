@@ -76,7 +76,7 @@ class Weigher {
   using Element = typename Shape::Element;
   // A second try needs registers for both the scores and the weights.
   static constexpr bool kMayRetry =
-      Products::kByGroup && (Shape::kTakesTurns || kTokens < Shape::kSharedTokens);
+      Products::kByGroup && (Shape::kHoldsTwoSteps || kTokens < Shape::kSharedTokens);
   // Without one, a maximum may lag by so many powers of two, and is seldom raised.
   static constexpr int kSlack = Products::kByGroup && !kMayRetry ? 4 : 0;
   static constexpr int kWords = (kTokens + 31) / 32;  // with a bit for each token

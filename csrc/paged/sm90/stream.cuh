@@ -1,0 +1,72 @@
+// A copier's short loops, for the tiles of a prefill that every row sees whole. The attenders need
+// the instructions that this spares, and a gather needs the time.
+#pragma once
+
+#include "paged/sm90/filler.cuh"
+#include "paged/sm90/gather.cuh"
+
+namespace fmla::paged {
+
+// Calls copy(pages, this lane's token) for each tile before `stop`, until one lacks a page.
+template <bool kBoxed, class Shape, class Copy>
+FMLA_DEVICE void stream_tiles(Filler<Shape>& filler, const Piece& piece, int& tile, int stop,
+                              typename Filler<Shape>::Ids& ids, Copy copy) {
+  constexpr int kLaneRows = Filler<Shape>::kLaneRows, kPages = kBoxed ? 1 : kLaneRows;
+  const Sequence sequence = piece.sequence;
+  const int begin = uniform(piece.begin_tile), end = uniform(piece.end_tile);
+  const int own_row = fresh_lane_id() * (kBoxed ? kLaneRows : 1);
+  int copied = uniform(filler.rotated(piece, tile));
+#pragma unroll 1
+  do {
+    const auto own = ids;
+    bool missing = false;
+#pragma unroll
+    for (int i = 0; i < kPages; ++i) missing |= !filler.exists(own.pages[i]);
+    if (any_lane(missing)) break;
+    const int token = copied * Shape::kRows + own_row;
+    copied += kCopiers, copied -= copied < end ? 0 : end - begin;
+#pragma unroll
+    for (int i = 0; i < kPages; ++i) {
+      const int next = copied * Shape::kRows + i * kWarpSize + own_row;
+      ids.pages[i] = filler.args.work.batch.page_of(sequence, next);
+    }
+    copy(own, token);
+    if (Shape::kOptions) filler.mark_all_present();
+    filler.hand_over({.plain = !Shape::kOptions || filler.args.scoring.plain()}, kBoxed);
+    tile += kCopiers, filler.stage.advance(kCopiers);
+  } while (tile < stop);
+}
+
+// Takes a copier's tiles from `tile` on for as long as it can, and keeps `ids` those of `tile`.
+template <class Shape>
+FMLA_DEVICE void stream(Filler<Shape>& filler, const Piece& piece, int& tile,
+                        typename Filler<Shape>::Ids& ids) {
+  const Arguments& args = filler.args;
+  const Span seen = piece.seen_by_all;
+  const int stop = uniform(min(piece.end_tile, seen.end >> piece.token_bits)) - kCopiers;
+  if (any_lane(!args.streams | (tile >= stop) | (tile << piece.token_bits < seen.begin))) return;
+  if (!filler.shares_tokens(piece.item)) return;  // an item that does has one head
+  const int head = uniform(piece.item.first_head);
+  if (args.boxes) {
+    return stream_tiles<true>(filler, piece, tile, stop, ids, [&](auto own, int token) {
+      filler.pace();
+      filler.template ask_for_boxes<true>({own.pages[0], args.work.batch.place_of(token), head},
+                                          filler.filled(), L2Policy::kNormal);
+    });
+  }
+  constexpr int kBurst = Shape::kHoldsTwoSteps ? 4 : 1;
+  const int lane = fresh_lane_id() % kWarpSize;
+  const Gather<typename Shape::Keys> keys(args.keys.pages, lane, head);
+  const Gather<typename Shape::Values> values(args.values.pages, lane, head);
+  stream_tiles<false>(filler, piece, tile, stop, ids, [&](auto own, int) {
+    filler.memory.stages.wait_for_room(filler.stage);
+#pragma unroll 1
+    for (int first = 0; first < Shape::kRows; first += kWarpSize) {
+      const uint32_t target = filler.memory.keys(filler.stage) + first * kLineBytes;
+      gather_rows<kBurst>(own.take(), keys.into(target), values.into(target + Shape::kKeyBytes));
+    }
+    filler.show_to_products();
+  });
+}
+
+}  // namespace fmla::paged

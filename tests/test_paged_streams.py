@@ -1,0 +1,52 @@
+"""Hopper's short loops for the tiles that all of a prefill's rows see, and the ways out of them."""
+
+import pytest
+
+from .cases import each, each_mask
+from .paged_cases import make_paged
+
+each_width = pytest.mark.parametrize(
+    "widths", [(64, 64), (128, 128), (192, 128), (192, 192), (256, 256)], ids=str
+)
+
+
+def prefill(device, **options):
+    """It has items enough that each SM takes dozens of tiles in a row."""
+    return make_paged(device, [6000], 500, heads=(32, 4), **{"widths": (128, 128)} | options)
+
+
+@each("page_size", [1, 8, 256])
+@each("format", [None, "e4m3fn"])
+@each_width
+def test_a_few_missing_pages(hopper, widths, format, page_size):
+    case = prefill(hopper, widths=widths, format=format, page_size=page_size)
+    case.table[0, [token // page_size for token in (1400, 1600, 2943, 4096)]] = -1
+    case.check()
+
+
+@each_mask
+@each("page_size", [1, 16])
+@each("cap", [0.0, 2.5])
+def test_a_window_with_whole_tiles_inside(hopper, cap, page_size, causal):
+    prefill(hopper, page_size=page_size, window_left=3001, cap=cap, causal=causal).check()
+
+
+@each("page_size", [1, 16])
+def test_a_cap_forgets_the_pages_that_a_stage_lacked(hopper, page_size):
+    case = prefill(hopper, page_size=page_size, cap=2.5)
+    case.table[0, 2000 // page_size : 2100 // page_size] = -1
+    case.check()
+
+
+@each("page_size", [1, 16])
+def test_a_page_past_the_cache_spoils_every_row(hopper, page_size):
+    case = prefill(hopper, page_size=page_size)
+    pages = case.plan_arguments()["kv_indices"]
+    attention = case.planned(kv_indices=pages)
+    pages[3000 // page_size] = len(case.keys.data)
+    assert attention.run(**case.run_arguments())[0].isnan().all()
+
+
+@each_width
+def test_an_unpaged_cache(hopper, widths):
+    prefill(hopper, widths=widths).check("varlen")
