@@ -103,22 +103,26 @@ int bands(const PagedAttentionParams& p, bool split, const Tiling& tiling) {
   return count;
 }
 
-// Among a few long decodes, only a few blocks pass from one item to another. They do it while all
-// the others keep memory busy, so it takes them three times as long.
+// Of rows, for one cache head. There may be more.
+int64_t least_blocks(const PagedAttentionParams& p, const Tiling& tiling) {
+  const int64_t queries =
+      p.ragged.query_starts ? p.ragged.total_queries : int64_t{p.requests} * p.q.queries;
+  return std::max<int64_t>(p.requests, queries * p.q.group >> tiling.row_bits);
+}
+
+// Among a few long items, only a few blocks pass from one to another. They do it while all the
+// others keep memory busy, so it takes them three times as long.
 bool has_rare_crossings(const PagedAttentionParams& p, const Tiling& tiling) {
   const int64_t tiles = all_heads(p) * mean_room(p) >> tiling.tile_bits;
-  return most_rows(p) <= 1 << tiling.row_bits && 4 * all_heads(p) <= p.processors &&
+  return 4 * least_blocks(p, tiling) * p.q.cache_heads <= p.processors &&
          tiles * kReadCost >= int64_t{kRareItemCost} * p.processors;
 }
 
 // Whether each item might get blocks of its own. To find that out takes 0.7 microseconds, which
 // only items of many rows repay.
 bool has_few_items(const PagedAttentionParams& p, const Tiling& tiling) {
-  const int64_t queries =
-      p.ragged.query_starts ? p.ragged.total_queries : int64_t{p.requests} * p.q.queries;
-  const int64_t blocks = std::max<int64_t>(p.requests, queries * p.q.group >> tiling.row_bits);
   const int sets = p.q.cache_heads >> tiling.head_bits_of(most_rows(p));
-  return !p.cutting.most && !has_few_rows(p) && blocks * sets <= p.processors;
+  return !p.cutting.most && !has_few_rows(p) && least_blocks(p, tiling) * sets <= p.processors;
 }
 
 // The softmax takes its time by the token, and narrow tokens have tiles of twice as many.

@@ -2,6 +2,7 @@
 // arguments, and its shared memory.
 #pragma once
 
+#include <bit>
 #include <type_traits>
 
 #include "common/sm90/recorder.cuh"
@@ -37,7 +38,7 @@ struct Shape {
   using Values = ValueLayout<kRows, kValues, kNumberBytes>;
   static constexpr int kKeyBytes = kRows * whole_lines(kKeys * kNumberBytes);
   static constexpr int kValueBytes = kRows * whole_lines(kValues * kNumberBytes);
-  // The sums of 16 channels are those of the even ones, then those of the odd ones.
+  // A lane has the sums of four neighbouring channels in each 16.
   static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
 
   static constexpr bool kManyRows = kManyRows_;  // whether a request may have more than few
@@ -57,6 +58,9 @@ struct Shape {
   static constexpr int kSharedTokens = kKeys == 64 ? 128 : kWidens && kCrowded ? 32 : 64;
   // Whether registers hold the scores of one step beside all the weights of another.
   static constexpr bool kHoldsTwoSteps = kWidens || kValues < 256;
+
+  // Whether the softmax is the bound of a prefill, and not the products.
+  static constexpr bool kNarrow = kKeys == 64;
 
   // Whether the queries of a shared piece can come as a tile does, in a stage ahead of its first.
   using StagedQueries = Rows<2 * kGroupRows, kKeys, 2>;
@@ -81,7 +85,7 @@ struct Arguments {
   Source keys, values;
   bool boxes;    // whether the copy engine can take both keys and values
   bool gathers;  // whether a Gather can copy the tiles that it cannot
-  bool streams;  // whether either can, with no scales beside them
+  bool streams;  // whether the copiers have a short loop for such tiles
   int box_rows;
   Timeline timeline;
   CUtensorMap key_map, value_map;
@@ -101,24 +105,26 @@ struct Ring {
   class Cursor {
    public:
     FMLA_DEVICE explicit Cursor(uint32_t passed = 0)
-        : count_(passed % kEntries * 2 + passed / kEntries % 2) {}
+        : count_(kCounts ? passed : passed % kEntries * 2 + passed / kEntries % 2) {}
 
-    FMLA_DEVICE int entry() const { return count_ >> 1; }
-    FMLA_DEVICE int phase() const { return count_ & 1; }
+    FMLA_DEVICE int entry() const { return kCounts ? count_ % kEntries : count_ >> 1; }
+    FMLA_DEVICE int phase() const { return (kCounts ? count_ / kEntries : count_) & 1; }
 
     FMLA_DEVICE void advance(int entries = 1) {
-      count_ += 2 * entries;
-      if (count_ >= 2 * kEntries) count_ = (count_ - 2 * kEntries) ^ 1;
+      count_ += kCounts ? entries : 2 * entries;
+      if (!kCounts && count_ >= 2 * kEntries) count_ = (count_ - 2 * kEntries) ^ 1;
     }
 
     FMLA_DEVICE Cursor previous(int entries = 1) const {
       Cursor before = *this;
-      before.advance(kEntries - entries), before.count_ ^= 1;
+      before.advance(kCounts ? -entries : kEntries - entries), before.count_ ^= !kCounts;
       return before;
     }
 
    private:
-    int count_;
+    // Whether a plain count of entries will do. Otherwise it is twice the entry, plus the phase.
+    static constexpr bool kCounts = std::has_single_bit(uint32_t{kEntries});
+    std::conditional_t<kCounts, uint32_t, int> count_;
   };
 
   FMLA_DEVICE void init(int entry, int fillers, int draining_warps) {

@@ -206,18 +206,12 @@ class Copier {
   FMLA_DEVICE void gather(const Item item, Ids ids, TileNote& note) {
     if constexpr (!Shape::Values::kAlongTokens) {
       const uint32_t keys = memory_.keys(filler_.stage);
-      // A copier has time for short bursts only if its tokens are in L2, and most in the widest
-      // steps.
-      constexpr int kShortBurst = Shape::kHoldsTwoSteps ? 4 : 1;
-      const bool gently = Shape::kManyRows && filler_.shares_tokens(item);
       for_each_pass(ids, note, [&](int first, int page, uint32_t) {
         const int row = first + fresh_lane_id() % kWarpSize, head = head_of(item, row);
         const Gather<typename Shape::Keys> of_keys(args_.keys.pages, row, head, keys);
         const Gather<typename Shape::Values> of_values(args_.values.pages, row, head,
                                                        keys + Shape::kKeyBytes);
-        const int own_page = filler_.exists(page) ? page : -1;
-        gently ? gather_rows<kShortBurst>(own_page, of_keys, of_values)
-               : gather_rows<kLineRuns>(own_page, of_keys, of_values);
+        gather_rows<kLineRuns>(filler_.exists(page) ? page : -1, of_keys, of_values);
         copy_scales<1>(row, {filler_.exists(page) ? page : 0, 0, head}, filler_.exists(page));
       });
     }

@@ -28,11 +28,10 @@ class Gather {
         source_(pages.data + head * pages.head_stride_bytes + run_ * kRunBytes),
         stride_(pages.page_stride_bytes) {}
 
-  // For one that was made with no tile.
-  FMLA_DEVICE Gather into(uint32_t tile) const {
-    Gather moved = *this;
-    moved.target_ += tile;
-    return moved;
+  FMLA_DEVICE Gather moved(uint32_t bytes) const {
+    Gather other = *this;
+    other.target_ += bytes;
+    return other;
   }
 
   // The team's row first + i, which becomes zeros if its page is negative. The two numbers have no
@@ -60,16 +59,17 @@ class Gather {
 // A burst of copies holds up the products of the attenders that share this warp's scheduler, and
 // their warpgroups wait for them. So after every kBurst rows, an exchange waits behind the copies.
 template <int kBurst, class Layout>
-FMLA_DEVICE void gather_rows(int own_page, const Gather<Layout>& keys, const auto& values) {
+FMLA_DEVICE void gather_rows(int own_page, const Gather<Layout>& one, const auto&... others) {
   constexpr int kTeam = Gather<Layout>::kTeam, kRows = std::min(kBurst, kTeam);
-  static_assert(std::decay_t<decltype(values)>::kTeam == kTeam && kTeam % kRows == 0);
+  static_assert(((std::decay_t<decltype(others)>::kTeam == kTeam) && ...) && kTeam % kRows == 0);
 #pragma unroll 1
   for (int first = 0; first < kTeam; first += kRows) {
     int pages[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) pages[i] = from_team<kTeam>(own_page, first + i);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) keys.copy(first, i, pages[i]), values.copy(first, i, pages[i]);
+    for (int i = 0; i < kRows; ++i)
+      one.copy(first, i, pages[i]), (others.copy(first, i, pages[i]), ...);
   }
 }
 

@@ -55,14 +55,14 @@ FMLA_DEVICE void attend(const Arguments& args, Memory<Shape>& memory, int warp) 
       }
       if (any_lane(is_shared(piece))) {
         const GroupProducts<Shape, Shape::kSharedTokens> products(queries, memory, piece, warp,
-                                                                  widened);
+                                                                  true, widened);
         attend_in_turns(args, memory, piece, warp, queries, sums, products, stage);
         continue;
       }
       if (!any_lane(args.work.has_few_rows(piece.item.request))) {
         attend_apart(
             args, memory, piece, warp, queries, sums,
-            GroupProducts<Shape, Shape::kGroupTokens>(queries, memory, piece, warp, widened),
+            GroupProducts<Shape, Shape::kGroupTokens>(queries, memory, piece, warp, false, widened),
             stage);
         continue;
       }
@@ -135,7 +135,7 @@ void launch_shape(const PagedAttentionParams& p, const Work& work, Stream stream
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
   args.gathers = may_gather(p);
-  args.streams = (args.boxes || args.gathers) && !args.scoring.token_scales;
+  args.streams = (args.boxes ? Shape::kNarrow : args.gathers) && !args.scoring.token_scales;
   args.box_rows = box_rows(p, Shape::kRows);
   args.timeline = p.timeline;
   if (args.deal.pieces) launch_listing(work, args.deal, stream);

@@ -136,12 +136,11 @@ class GroupProducts {
 
   // `widened` counts the steps that the wideners have had, and this piece's are added.
   FMLA_DEVICE GroupProducts(QueryRows<Shape>& queries, Memory<Shape>& memory, const Piece& piece,
-                            int warp, uint32_t& widened)
+                            int warp, bool shared, uint32_t& widened)
       : q_(queries.steps), memory_(memory), room_(memory.exchange.own(warp - warp % kGroupWarps)) {
     if constexpr (Shape::kWidens) {
-      stride_ = uniform(is_shared(piece) ? 1 : 2);
-      keys_at_ = values_at_ =
-          Steps::Cursor(widened + uniform(stride_ > 1 ? warp / kGroupWarps : 0));
+      stride_ = shared ? 1 : 2;
+      keys_at_ = values_at_ = Steps::Cursor(widened + (shared ? 0 : uniform(warp / kGroupWarps)));
       widened += steps_of<Shape, kTokens>(piece);
     }
     if constexpr (kHeldSteps < kQuerySteps) {

@@ -45,25 +45,35 @@ FMLA_DEVICE void stream(Filler<Shape>& filler, const Piece& piece, int& tile,
   const Span seen = piece.seen_by_all;
   const int stop = uniform(min(piece.end_tile, seen.end >> piece.token_bits)) - kCopiers;
   if (any_lane(!args.streams | (tile >= stop) | (tile << piece.token_bits < seen.begin))) return;
-  if (!filler.shares_tokens(piece.item)) return;  // an item that does has one head
+  // Such an item has one head, and its tokens are likely in L2, which leaves time for short bursts.
+  if (!any_lane(is_shared(piece)) || !filler.shares_tokens(piece.item)) return;
   const int head = uniform(piece.item.first_head);
-  if (args.boxes) {
+  if (Shape::kNarrow && args.boxes) {
     return stream_tiles<true>(filler, piece, tile, stop, ids, [&](auto own, int token) {
       filler.pace();
       filler.template ask_for_boxes<true>({own.pages[0], args.work.batch.place_of(token), head},
                                           filler.filled(), L2Policy::kNormal);
     });
   }
-  constexpr int kBurst = Shape::kHoldsTwoSteps ? 4 : 1;
   const int lane = fresh_lane_id() % kWarpSize;
   const Gather<typename Shape::Keys> keys(args.keys.pages, lane, head);
-  const Gather<typename Shape::Values> values(args.values.pages, lane, head);
+  const Gather<typename Shape::Values> values(args.values.pages, lane, head, Shape::kKeyBytes);
   stream_tiles<false>(filler, piece, tile, stop, ids, [&](auto own, int) {
-    filler.memory.stages.wait_for_room(filler.stage);
+    const auto gather = [&](auto free, auto pages, const auto&... rows) {
+      filler.memory.stages.wait_for_room(free);
 #pragma unroll 1
-    for (int first = 0; first < Shape::kRows; first += kWarpSize) {
-      const uint32_t target = filler.memory.keys(filler.stage) + first * kLineBytes;
-      gather_rows<kBurst>(own.take(), keys.into(target), values.into(target + Shape::kKeyBytes));
+      for (int first = 0; first < Shape::kRows; first += kWarpSize) {
+        const uint32_t target = filler.memory.keys(filler.stage) + first * kLineBytes;
+        gather_rows<Shape::kHoldsTwoSteps ? 2 : 4>(pages.take(), rows.moved(target)...);
+      }
+    };
+    if constexpr (Shape::kHoldsTwoSteps) {
+      gather(filler.stage, own, keys, values);
+    } else {
+      // The stage holds this warp's last tile, of the same piece. `attend_in_turns` releases the
+      // tile before that only when it is done with these keys.
+      static_assert(Shape::kStages == kCopiers && Shape::kStagesQueries);
+      gather(filler.stage.previous(), own, keys), gather(filler.stage, own, values);
     }
     filler.show_to_products();
   });

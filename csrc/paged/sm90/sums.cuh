@@ -67,7 +67,8 @@ class Sums {
     }
     if (rank >= apart) return;
     const int index = piece.item.index(seat.head, seat.row(first_half + lane_id() % 2));
-    store(halves, RowTarget(args.work.results, piece, index), exchange.own(warp));
+    store(halves, RowTarget(args.work.results, piece, index), exchange.own(warp),
+          Shape::kWidens && !seat.few);
   }
 
  private:
@@ -77,6 +78,7 @@ class Sums {
   struct Output {
     uint64_t channels;  // 0 for a row that is not live
     float by;
+    bool widened;  // whether the values came from the wideners
 
     // The row's four lanes store side by side.
     template <class Words>
@@ -125,7 +127,7 @@ class Sums {
   }
 
   // Lanes with an odd number have the target of the second row, so that both are placed at once.
-  FMLA_DEVICE void store(int halves, const RowTarget& target, uint32_t own) {
+  FMLA_DEVICE void store(int halves, const RowTarget& target, uint32_t own, bool widened) {
     const bool second = lane_id() % 2, live = target.live() && second < halves;
     const bool leads = live && lane_id() % 4 < 2;
     const RunningSoftmax row{second ? softmax[1].max : softmax[0].max,
@@ -137,8 +139,8 @@ class Sums {
       by = target.fit(second ? tops[1] : tops[0], by, leads);
     }
     const auto channels = live ? reinterpret_cast<uint64_t>(target.channels()) : 0;
-    const Output outputs[] = {{from_team<4>(channels, 0), from_team<4>(by, 0)},
-                              {from_team<4>(channels, 1), from_team<4>(by, 1)}};
+    const Output outputs[] = {{from_team<4>(channels, 0), from_team<4>(by, 0), widened},
+                              {from_team<4>(channels, 1), from_team<4>(by, 1), widened}};
     const auto for_each_row = [&](auto store_row) {
       store_row(0);
       if (halves > 1) store_row(1);
@@ -160,16 +162,17 @@ class Sums {
     return max_over_row(fmaxf(tops[0], tops[1]));
   }
 
-  // Channels 16 * i + 4 * t and the three after, where the columns are so ordered.
-  FMLA_DEVICE float4 four(int h, int i, float by) {
-    return {at(h, 2 * i, 0) * by, at(h, 2 * i + 1, 0) * by, at(h, 2 * i, 1) * by,
-            at(h, 2 * i + 1, 1) * by};
+  // Channels 16 * i + 4 * t and the three after. A warp's own products have the even ones first.
+  FMLA_DEVICE float4 four(int h, int i, Output out) {
+    const float a = at(h, 2 * i, 1) * out.by, b = at(h, 2 * i + 1, 0) * out.by;
+    return {at(h, 2 * i, 0) * out.by, out.widened ? a : b, out.widened ? b : a,
+            at(h, 2 * i + 1, 1) * out.by};
   }
 
   FMLA_DEVICE void store_floats(int h, Output out) {
     if constexpr (Shape::kChannelsInFours) {
 #pragma unroll
-      for (int i = 0; i < kPairs / 2; ++i) out.store(i, std::bit_cast<uint4>(four(h, i, out.by)));
+      for (int i = 0; i < kPairs / 2; ++i) out.store(i, std::bit_cast<uint4>(four(h, i, out)));
     } else {
       for_each_pair(h, [&](int pair, float x, float y) {
         out.store(pair, std::bit_cast<uint2>(float2{x * out.by, y * out.by}));
@@ -184,7 +187,7 @@ class Sums {
     if constexpr (Shape::kChannelsInFours) {
 #pragma unroll
       for (int i = 0; i < kPairs / 2; ++i) {
-        const float4 x = four(h, i, out.by);
+        const float4 x = four(h, i, out);
         out.store(i, uint2{Result::pack(x.x, x.y), Result::pack(x.z, x.w)});
       }
     } else {

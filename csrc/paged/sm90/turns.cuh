@@ -47,7 +47,7 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
   using Softmax = Weigher<Shape, Products>;
   constexpr int kTokens = Products::kTokens;
   // Narrow tokens are bound by the softmax, which is faster if the two seldom weigh at once.
-  constexpr bool kPassesLate = Shape::kKeyChannels == 64;
+  constexpr bool kPassesLate = Shape::kNarrow;
   Softmax weigher(args, memory, piece, warp, queries, sums);
   const int group = uniform(warp / kGroupWarps);
   int left = steps_of<Shape, kTokens>(piece) - 1;
@@ -87,7 +87,6 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
       if (left == 0) break;
       weigher.count(added);
       const auto operands = next_operands();
-      const int last = at.stage.entry();
       take_turn(group);
       products.template start_add<Products::kSteps - 1>(sums, weights, operands.values);
       at = at.next(), --left;
@@ -96,8 +95,12 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
       products.start_score(s, operands.keys);
       pass_turn(group);
       wait_products<1>(sums.chunks);
-      memory.stages.drained[last].arrive_for_warp();
+      // For `stream`, a tile's release also says that the next one's keys are free.
+      Barrier& drained = memory.stages.drained[at.stage.previous().entry()];
+      drained.arrive_for_warp(1, !args.streams);
       products.template finish_score<0>(s);
+      drained.arrive_for_warp(1, args.streams);
+      sync_warp();  // or the compiler takes the whole kernel as divergent
     }
   };
   const auto keys_first = [&] {

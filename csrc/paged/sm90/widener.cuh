@@ -58,7 +58,9 @@ class Widener {
                                       Steps::Cursor& at) {
     // The attenders of a shared piece want a step's values with the next step's keys, so one
     // fence serves both.
-    const int steps = steps_of<Shape, kTokens>(piece), lag = uniform(is_shared(piece));
+    const int lag = Shape::kSharedTokens == Shape::kGroupTokens ? uniform(is_shared(piece))
+                                                                : kTokens == Shape::kSharedTokens;
+    const int steps = steps_of<Shape, kTokens>(piece);
     uint32_t source = 0;
 #pragma unroll 1
     for (int step = 0;; ++step) {
@@ -67,15 +69,15 @@ class Widener {
       Barrier& keys_filled = memory.wide_keys.filled[at.entry()];
       if (step < steps) {
         memory.stages.wait_for_contents(stage);
-        widen<kTokens, typename Shape::Keys, typename Wide::Keys, false>(
-            keys, Wide::keys(memory, at), memory.wide_keys, at);
+        widen<kTokens, typename Shape::Keys, typename Wide::Keys>(keys, Wide::keys(memory, at),
+                                                                  memory.wide_keys, at);
         if (!lag || step == 0) fence_for_async_units(), keys_filled.arrive_for_warp();
       } else if (!lag) {
         break;
       }
       if (step >= lag) {
         const Steps::Cursor behind = lag ? at.previous() : at;
-        widen<kTokens, typename Shape::Values, typename Wide::Values, true>(
+        widen<kTokens, typename Shape::Values, typename Wide::Values>(
             (lag ? source : keys) + Shape::kKeyBytes, Wide::values(memory, behind),
             memory.wide_values, behind);
         fence_for_async_units();
@@ -88,8 +90,8 @@ class Widener {
     }
   }
 
-  // Channels come out in the order that WarpProducts has. A warp takes 8 of every 32 rows.
-  template <int kTokens, class From, class To, bool kEvenFirst>
+  // Channels come out in the order that the queries have. A warp takes 8 of every 32 rows.
+  template <int kTokens, class From, class To>
   static FMLA_DEVICE void widen(uint32_t source, uint32_t target, const Steps& ring,
                                 Steps::Cursor at) {
     const uint32_t lane = fresh_lane_id();
@@ -102,8 +104,7 @@ class Widener {
       return load_matrices(From::runs_on(source, i % kRowLoads * 4) + i / kRowLoads * kPassBytes);
     };
     const auto store = [&](int i, int run, uint32_t first, uint32_t second) {
-      const uint2 a = Shape::Number::widen(kEvenFirst ? transpose_bytes(first) : first),
-                  b = Shape::Number::widen(kEvenFirst ? transpose_bytes(second) : second);
+      const uint2 a = Shape::Number::widen(first), b = Shape::Number::widen(second);
       store_matrices(To::runs_on(target, i % kRowLoads * 8 + run) + i / kRowLoads * kPassBytes,
                      {a.x, a.y, b.x, b.y});
     };
