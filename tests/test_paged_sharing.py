@@ -74,3 +74,9 @@ def test_decodes_of_half_an_item_get_more_tiles_than_a_prefill(hopper):
     for item in recorded_items(case):
         most[item.query > 0] = max(most[item.query > 0], item.tiles)
     assert most[True] > most[False]
+
+
+@pytest.mark.parametrize(("length", "is_cut"), [(384, False), (640, True)])
+def test_a_short_list_of_pages_is_spared_the_combine(hopper, length, is_cut):
+    case = make_paged(hopper, [length, *[9] * 4], 8, heads=(8, 1), widths=(128, 128), page_size=64)
+    assert (len(recorded_items(case)) > 5) == is_cut

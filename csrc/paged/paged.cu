@@ -142,7 +142,9 @@ int many_item_tokens(const PagedAttentionParams& p) {
 Price price_of_many_rows(const PagedAttentionParams& p, int tile_rows) {
   const int tile = many_tile_cost(p, tile_rows);
   const int item = p.values.along_tokens ? kItemCost : tile * many_item_tokens(p) / tile_rows;
-  return {item, Divisor(tile), 2 * item};
+  // The widest 8-bit tiles are slow, and repay a cut sooner.
+  const bool cuts_sooner = p.format != Format::kPlain && p.keys.channels > 128;
+  return {item, Divisor(tile), cuts_sooner ? item : 2 * item};
 }
 
 // Whether the longest prefill, even with no context, has more tiles than all the decodes.
@@ -185,11 +187,16 @@ Tiling tiling_of(const PagedAttentionParams& p, bool split) {
   return tiling;
 }
 
-// Such a call is spared the combine, which takes two microseconds even with nothing to do.
+// Such a call is spared the combine, which takes a microsecond even with nothing to do. A list of
+// pages has room for all the requests, so it is likely that none is near so long. If one is half as
+// long again as it should be, that costs about as much.
 bool is_too_short_to_cut(const PagedAttentionParams& p, const Tiling& tiling) {
   const int tiles = most_whole(p) / tiling.price_of(most_rows(p)).tile.value;
-  const int token_bits = tiling.tile_bits - tiling.head_bits_of(most_rows(p));
-  return !p.cutting.most && most_room(p) <= tiles << token_bits;
+  const int tokens = tiles << (tiling.tile_bits - tiling.head_bits_of(most_rows(p)));
+  // The others have a page each, unless they are padding.
+  const int64_t others = std::min(int64_t{p.requests - 1} * p.table.page_size, most_room(p) / 2);
+  const bool likely = 2 * mean_room(p) <= tokens && 2 * (most_room(p) - others) <= 3 * tokens;
+  return !p.cutting.most && (most_room(p) <= tokens || likely);
 }
 
 struct ListingArguments {

@@ -47,7 +47,9 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
   using Softmax = Weigher<Shape, Products>;
   constexpr int kTokens = Products::kTokens;
   // Narrow tokens are bound by the softmax, which is faster if the two seldom weigh at once.
+  // Beside wideners it is slower, and the turn passes best halfway through it.
   constexpr bool kPassesLate = Shape::kNarrow;
+  constexpr bool kPassesHalfway = kPassesLate && Shape::kWidens && !Shape::kOptions;
   Softmax weigher(args, memory, piece, warp, queries, sums);
   const int group = uniform(warp / kGroupWarps);
   int left = steps_of<Shape, kTokens>(piece) - 1;
@@ -124,14 +126,14 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
         weigher.count(added);
         const SharedStep<Shape> last = at;
         at = at.next(), --left;
-        const auto finish_add = [&] {
+        const auto finish_add = [&](bool passes) {
           products.finish_add(sums, weights);
-          if (kPassesLate) pass_turn(group);
+          if (passes) pass_turn(group);
           memory.stages.drained[last.stage.entry()].arrive_for_warp(1, at.row == 0);
         };
         products.template finish_score<1>(s);
         if (!usual) {
-          finish_add(), fits = false;
+          finish_add(kPassesLate), fits = false;
           sync_warp();  // or the compiler takes the whole loop as divergent
           break;
         }
@@ -139,9 +141,11 @@ FMLA_DEVICE void attend_in_turns(const Arguments& args, Memory<Shape>& memory, c
         constexpr bool kLooksFirst = !(Shape::kWidens && Shape::kOptions) || kTokens <= 64;
         const auto look = [&] { return (left > 0) & at.next().is_usual(memory); };
         const bool next_is_usual = kLooksFirst && look();
-        finish_add();
+        finish_add(kPassesLate && !kPassesHalfway);
         operands = next_operands();
         fits = weigher.try_maxima(s, weights, added);
+        // No weight has a sign, so this only makes the pass wait for one.
+        if (kPassesHalfway) pass_turn(group - (weights[Products::kSteps / 2 - 1].x >> 31));
         goes_on = fits & products.has_operands() & (kLooksFirst ? next_is_usual : look());
       } while (!any_lane(!goes_on));
     }
