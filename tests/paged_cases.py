@@ -29,6 +29,9 @@ LAYOUTS = {
     "x_packed": "n p h (d x) -> n h d p x",
     "shuffled": "n (p x) h d -> n h p d x",
 }
+each_native_widths = pytest.mark.parametrize(
+    "widths", [(64, 64), (128, 128), (192, 128), (192, 192), (256, 256)], ids=str
+)
 
 
 def laid_out(data, layout):

@@ -6,10 +6,9 @@ import torch
 from .accuracy import assert_same_bits
 from .cases import each, each_mask, random_lengths
 from .layouts import interleaved, moved, padded
-from .paged_cases import each_call, laid_out, make_paged, per_head
+from .paged_cases import each_call, each_native_widths, laid_out, make_paged, per_head
 from .storage import Stored
 
-WIDTHS = [(64, 64), (128, 128), (192, 128), (192, 192), (256, 256)]
 # With a group of 4, these queries make up to 16, 32, 64 and 128 rows, and several blocks of them.
 MIXED = {"lengths": [300, 0, 150, 333, 90, 260, 17], "queries": [1, 2, 7, 13, 30, 70, 0]}
 each_8_bit_format = each("format", ["e4m3fn", "int8"])
@@ -21,18 +20,18 @@ def all_options(device, heads=8):
 
 
 @each("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_every_width_with_every_number_of_rows(native_backend, widths, dtype):
     make_paged(native_backend, **MIXED, widths=widths, dtype=dtype).check()
 
 
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_every_width_in_pages_of_one_token(native_backend, widths):
     make_paged(native_backend, **MIXED, widths=widths, page_size=1).check()
 
 
 @each_mask
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_every_width_with_all_options(native_backend, widths, causal):
     options = all_options(native_backend.device)
     make_paged(native_backend, **MIXED, widths=widths, causal=causal, **options).check("batch_hnd")
@@ -47,7 +46,7 @@ def test_heads_that_share_a_tile(native_backend, heads, queries):
 
 @pytest.mark.parametrize("page_size, with_options", [(1, False), (16, False), (16, True)])
 @each("format", ["bf16", "e4m3fn"])
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_pairs_of_heads_in_a_large_batch(native_backend, widths, format, page_size, with_options):
     """Requests of many rows, up to 64, have them once there are more items than SMs."""
     lengths, queries = [3000, 0, *random_lengths(22, 300)], [16, 9, 8, 17, 1, 5] * 4
@@ -126,7 +125,7 @@ def test_8_bit_caches_in_every_layout(native_backend, call, format, dtype):
 
 @each("page_size", [1, 16])
 @each_8_bit_format
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_8_bit_caches_of_every_width(native_backend, widths, format, page_size):
     options = {"format": format, "scales": "head", "page_size": page_size}
     options |= all_options(native_backend.device) if page_size == 1 else {}
@@ -256,7 +255,7 @@ def test_bands_of_cache_heads(native_backend, heads, queries, window_left):
 
 
 @each("page_size", [1, 16])
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_queries_that_come_between_tiles(native_backend, widths, page_size):
     """Those of over 64 rows take a stage. Short items put them in each, and with each copier."""
     queries = [17, 32, 1, 20, 12, 25, 40] * (2 if native_backend.device.type == "cpu" else 40)
@@ -265,7 +264,7 @@ def test_queries_that_come_between_tiles(native_backend, widths, page_size):
 
 
 @each("queries", [9, 16, 17, 40])
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_many_rows_over_a_long_8_bit_cache(native_backend, widths, queries):
     """Blocks pass between few rows and many, after odd and even numbers of steps."""
     lengths = [5000, *random_lengths(90, 330)]
@@ -273,7 +272,7 @@ def test_many_rows_over_a_long_8_bit_cache(native_backend, widths, queries):
     make_paged(native_backend, lengths, [queries, *[queries, 1, 20] * 30], **options).check()
 
 
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_many_rows_that_wait_for_memory(native_backend, widths):
     """Warps of one warpgroup then disagree on whether the next tile has come."""
     call = make_paged(native_backend, [9000, 11000, 7000, 10500], 7, heads=(44, 4), widths=widths)
@@ -284,7 +283,7 @@ def test_many_rows_that_wait_for_memory(native_backend, widths):
 
 @pytest.mark.parametrize("page_size, cap", [(1, 0.0), (16, 0.0), (16, 30.0)])
 @each("format", [None, "e4m3fn"])
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_a_causal_prefill_never_changes(hopper, widths, format, page_size, cap):
     """A masked tile that lands just as a warp looks for it must not pass for a plain one, and
     no tile may land on queries that a warp has yet to read."""
@@ -302,7 +301,7 @@ def test_a_causal_prefill_never_changes(hopper, widths, format, page_size, cap):
 
 
 @each("format", [None, "e4m3fn"])
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_a_high_score_late_in_a_long_piece(native_backend, widths, format):
     """Only some warps must raise their maxima, in the midst of steps that keep them."""
     options = {"heads": (12, 1), "widths": widths, "format": format}
@@ -320,7 +319,7 @@ def test_a_high_score_late_in_a_long_piece(native_backend, widths, format):
 
 @pytest.mark.parametrize("queries, cap", [(1, 0.0), (4, 2.5), (8, 0.0), (8, 2.5)])
 @each("format", [None, "e4m3fn", "int8"])
-@pytest.mark.parametrize("widths", WIDTHS, ids=str)
+@each_native_widths
 def test_few_rows_alone_and_beside_many(native_backend, widths, format, queries, cap):
     """The two calls have different kernels, which batch invariance must not show."""
     options = {"widths": widths, "cap": cap}

@@ -1,13 +1,7 @@
 """Hopper's short loops for the tiles that all of a prefill's rows see, and the ways out of them."""
 
-import pytest
-
 from .cases import each, each_mask
-from .paged_cases import make_paged
-
-each_width = pytest.mark.parametrize(
-    "widths", [(64, 64), (128, 128), (192, 128), (192, 192), (256, 256)], ids=str
-)
+from .paged_cases import each_native_widths, make_paged
 
 
 def prefill(device, **options):
@@ -17,7 +11,7 @@ def prefill(device, **options):
 
 @each("page_size", [1, 8, 256])
 @each("format", [None, "e4m3fn"])
-@each_width
+@each_native_widths
 def test_a_few_missing_pages(hopper, widths, format, page_size):
     case = prefill(hopper, widths=widths, format=format, page_size=page_size)
     case.table[0, [token // page_size for token in (1400, 1600, 2943, 4096)]] = -1
@@ -47,6 +41,6 @@ def test_a_page_past_the_cache_spoils_every_row(hopper, page_size):
     assert attention.run(**case.run_arguments())[0].isnan().all()
 
 
-@each_width
+@each_native_widths
 def test_an_unpaged_cache(hopper, widths):
     prefill(hopper, widths=widths).check("varlen")

@@ -103,7 +103,7 @@ int bands(const PagedAttentionParams& p, bool split, const Tiling& tiling) {
   return count;
 }
 
-// Of rows, for one cache head. There may be more.
+// The fewest blocks of rows that the call can have for one cache head.
 int64_t least_blocks(const PagedAttentionParams& p, const Tiling& tiling) {
   const int64_t queries =
       p.ragged.query_starts ? p.ragged.total_queries : int64_t{p.requests} * p.q.queries;

@@ -85,7 +85,7 @@ struct Arguments {
   Source keys, values;
   bool boxes;    // whether the copy engine can take both keys and values
   bool gathers;  // whether a Gather can copy the tiles that it cannot
-  bool streams;  // whether the copiers have a short loop for such tiles
+  bool streams;  // whether `stream` may take the tiles that all of a prefill's rows see
   int box_rows;
   Timeline timeline;
   CUtensorMap key_map, value_map;
