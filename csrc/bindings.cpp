@@ -85,7 +85,7 @@ void read(py::handle source, Selection& s) {
 }
 
 void read(py::handle source, SparseParams& p) {
-  read_fields(source, p.q, p.options, p.format, p.main, p.extra, p.timeline, p.sharing, p.scratch);
+  read_fields(source, p.q, p.options, p.format, p.main, p.extra, p.timeline, p.block_rows, p.sharing, p.scratch);
 }
 
 void read(py::handle source, Scales& s) {

@@ -142,6 +142,7 @@ struct SparseParams {
   Format format;
   Selection main, extra;  // without an extra cache, its topk is 0
   Timeline timeline;
+  int block_rows;   // the heads that one block takes. It selects the main loop
   Sharing sharing;  // every query token is a request
   std::byte* scratch;
 };

@@ -41,11 +41,14 @@ struct RowGrid {
   Divisor group, blocks_per_head, blocks_per_part;
   int rows_per_block;
 
-  RowGrid(int rows, int group_size, int cache_heads)
+  RowGrid(int rows, int group_size, int cache_heads, int rows_of_block)
       : group(group_size),
-        blocks_per_head((rows - 1) / block_rows(rows) + 1),
+        blocks_per_head((rows - 1) / rows_of_block + 1),
         blocks_per_part(blocks_per_head.value * cache_heads),
-        rows_per_block(block_rows(rows)) {}
+        rows_per_block(rows_of_block) {}
+
+  RowGrid(int rows, int group_size, int cache_heads)
+      : RowGrid(rows, group_size, cache_heads, block_rows(rows)) {}
 
   FMLA_DEVICE Place place(int block) const {
     const int part = blocks_per_part.quotient(block);

@@ -42,11 +42,10 @@ struct LoopArguments {
   Listing listing;
   Divisor common_cost{1};  // of a request on the line; 1 unless the arguments settle every share
 
-  // `queries` is how many of them one request has.
   template <class Params>
-  LoopArguments(const Params& p, int queries)
+  LoopArguments(const Params& p, const RowGrid& grid)
       : source(p),
-        results{p.q, p.options, RowGrid(queries * p.q.group, p.q.group, p.q.cache_heads)},
+        results{p.q, p.options, grid},
         sharing{p.sharing, Divisor(p.sharing.parts)},
         format(p.format) {
 #ifndef __HIP__
@@ -59,6 +58,12 @@ struct LoopArguments {
       if constexpr (Source::kMayBeEven) note_common_length(source.common_length());
     }
   }
+
+  explicit LoopArguments(const MlaDecodeParams& p)
+      : LoopArguments(p, RowGrid(p.q.queries * p.q.group, p.q.group, p.q.cache_heads)) {}
+
+  explicit LoopArguments(const SparseParams& p)
+      : LoopArguments(p, RowGrid(p.q.group, p.q.group, 1, p.block_rows)) {}
 
   int blocks() const { return sharing.parts * results.grid.blocks_per_part.value; }
 

@@ -6,7 +6,7 @@
 namespace fmla {
 
 void launch_mla_decode(const MlaDecodeParams& params, Stream stream) {
-  LoopArguments<PagedTokens> args(params, params.q.queries);
+  LoopArguments<PagedTokens> args(params);
   // Tokens that are read once or twice should not push the partial results out of L2.
   if (args.results.grid.blocks_per_head.value <= 2) args.policy = L2Policy::kEvictFirst;
   launch_listed(args, stream, [&] {

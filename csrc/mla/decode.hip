@@ -5,7 +5,7 @@
 namespace fmla {
 
 void launch_mla_decode(const MlaDecodeParams& params, Stream stream) {
-  const LoopArguments<PageSource<>> args(params, params.q.queries);
+  const LoopArguments<PageSource<>> args(params);
   switch (params.format) {
     case Format::kPlain:
       return launch_plain(args, stream);

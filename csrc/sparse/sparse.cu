@@ -9,13 +9,9 @@ namespace fmla {
 int prefill_block_rows(int heads) { return heads <= 8 ? 8 : heads <= 16 ? 16 : 64; }
 
 void launch_sparse(const SparseParams& params, Stream stream) {
-  LoopArguments<SelectedTokens> args(params, 1);
-  const bool prefill = params.options.max_logits;
+  LoopArguments<SelectedTokens> args(params);
   // As in dense decode. Only prefill reads its tokens many times.
-  if (!prefill) args.policy = L2Policy::kEvictFirst;
-  if (prefill && params.format == Format::kPlain) {  // the grid stays, and there are no pieces
-    args.results.grid.rows_per_block = prefill_block_rows(params.q.group);
-  }
+  if (!params.options.max_logits) args.policy = L2Policy::kEvictFirst;
   launch_listed(args, stream, [&] {
     if (params.format != Format::kPlain) return launch_encoded_sparse(args, stream);
     launch_plain(args, stream);

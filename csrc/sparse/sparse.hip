@@ -7,7 +7,7 @@ namespace fmla {
 int prefill_block_rows(int heads) { return block_rows(heads); }
 
 void launch_sparse(const SparseParams& params, Stream stream) {
-  const LoopArguments<SelectedTokens> args(params, 1);
+  const LoopArguments<SelectedTokens> args(params);
   switch (params.format) {
     case Format::kPlain:
       return launch_plain(args, stream);

@@ -124,9 +124,10 @@ class Launch:
             if target is not params.out:
                 params.out.copy_(target)
         elif isinstance(params, SparseDecodeParams):
-            self._sparse(evened(params), None)
+            self._sparse(evened(params), self._extension.block_rows(params.out.shape[2]), None)
         elif isinstance(params, SparsePrefillParams):
-            self._sparse(_as_decode(params), params.max_logits)
+            rows = prefill_rows(self._extension, params)
+            self._sparse(_as_decode(params), rows, params.max_logits)
         else:
             assert isinstance(params, ScheduleParams)
             lengths, cut, plan, num_splits = params
@@ -173,7 +174,7 @@ class Launch:
         )
         return target, struct
 
-    def _sparse(self, params: SparseDecodeParams, max_logits: Tensor | None) -> None:
+    def _sparse(self, params: SparseDecodeParams, rows: int, max_logits: Tensor | None) -> None:
         q, selections, sink, scale, _, _, _, out, lse, _ = params
         b, s_q, h_q, _ = out.shape
         target, results = self.results(out, lse)
@@ -184,7 +185,8 @@ class Launch:
             _selection(selections[0]),
             _selection(selections[1]) if len(selections) > 1 else None,
             timeline.struct(),
-            *self._sharing(params, b * s_q, h_q, 1),
+            rows,
+            *self._sharing(params, b * s_q, rows, -(-h_q // rows)),
         )
         self._extension.sparse(struct, self.stream)
         if target is not out:
@@ -228,6 +230,12 @@ class Launch:
             return struct, 0
         self._held.append(params.lse.new_empty(size // 4))
         return struct, self._held[-1].data_ptr()
+
+
+def prefill_rows(extension: Any, params: SparsePrefillParams) -> int:
+    """The heads that a block takes."""
+    plain = params.selection.cache.format.name in HALF_FORMATS
+    return int((extension.prefill_block_rows if plain else extension.block_rows)(params.q.shape[1]))
 
 
 def _as_decode(params: SparsePrefillParams) -> SparseDecodeParams:
