@@ -16,7 +16,19 @@ import flash_mla_rocm
 from flash_mla_rocm.backends import native
 from flash_mla_rocm.device import hardware
 
-from . import cases, ceilings, drawn, overheads, peers, report, results, scaling, timelines, timing
+from . import (
+    cases,
+    ceilings,
+    drawn,
+    nearby,
+    overheads,
+    peers,
+    report,
+    results,
+    scaling,
+    timelines,
+    timing,
+)
 from .measure import measure
 
 
@@ -63,7 +75,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="time N random shapes briefly, and list those in which a peer is faster",
     )
-    add.add_argument("--seed", type=int, help="of the random shapes (default: 0)")
+    survey.add_argument(
+        "--nearby",
+        type=int,
+        metavar="N",
+        help="replace each case chosen by N random shapes near it, in its group",
+    )
+    add.add_argument("--seed", type=int, help="of the random or nearby shapes (default: 0)")
     add.add_argument(
         "--overheads",
         choices=("yes", "no", "only"),
@@ -97,6 +115,8 @@ def _parser() -> argparse.ArgumentParser:
 def _survey(options: argparse.Namespace) -> str | None:
     if options.random is not None:
         return results.RANDOM
+    if options.nearby is not None:
+        return results.NEARBY
     return results.SCALING if options.scaling else None
 
 
@@ -104,8 +124,8 @@ def _choose(options: argparse.Namespace) -> tuple[cases.Selection, bool]:
     """The cases to run, and whether to measure the overheads."""
     filtered = options.groups or options.cases
     narrowed = filtered or options.shape or options.sweep or _survey(options)
-    if options.random is None and options.seed is not None:
-        raise ValueError("--seed needs --random")
+    if options.seed is not None and _survey(options) not in results.DRAWN:
+        raise ValueError("--seed needs --random or --nearby")
     if options.random is not None and (filtered or options.shape):
         raise ValueError("--random draws its own cases, so none can be chosen")
     if options.overheads == "only":
@@ -118,6 +138,8 @@ def _choose(options: argparse.Namespace) -> tuple[cases.Selection, bool]:
         chosen = cases.sweep(options.sweep, [case for _, case in chosen] or cases.SWEPT)
     if options.scaling:
         chosen = scaling.enlarged([case for _, case in chosen] or scaling.USUAL)
+    if options.nearby is not None:
+        chosen = nearby.around(chosen or cases.select([], []), options.nearby, options.seed or 0)
     if options.random is not None:
         chosen = drawn.draw(options.random, options.seed or 0)
     wanted = options.overheads == "yes" if options.overheads else not narrowed

@@ -1,7 +1,7 @@
 """A run as text."""
 
 from .peers import FLASH_MLA
-from .results import CLIFF, MOST_GROWTH, OURS, RANDOM, CaseResult, Run, mean_lead
+from .results import CLIFF, DRAWN, MOST_GROWTH, OURS, CaseResult, Run, mean_lead
 
 
 def heading(run: Run) -> str:
@@ -101,7 +101,7 @@ def _overheads(run: Run) -> str:
 
 
 def _cliffs(run: Run) -> str:
-    if run.survey != RANDOM:
+    if run.survey not in DRAWN:
         return ""
     raced = sum(bool(result.counted and result.lead) for result in run.cases)
     rows = [

@@ -9,7 +9,8 @@ from .peers import OUR_OWN
 from .workload import Cost
 
 OURS = "ours"
-RANDOM, SCALING = "random", "scaling"
+RANDOM, NEARBY, SCALING = "random", "nearby", "scaling"
+DRAWN = RANDOM, NEARBY
 CLIFF = 0.95  # a lead below this is more than noise
 MOST_GROWTH = 1.25  # of the time for a token: a long call runs at lower clocks, and with less L2
 
@@ -68,7 +69,7 @@ class Run:
     sweep: str | None = None  # the field of CaseResult that varies within a group
     cases: list[CaseResult] = field(default_factory=list)
     overheads: list[Overhead] = field(default_factory=list)
-    survey: str | None = None  # RANDOM or SCALING
+    survey: str | None = None  # RANDOM, NEARBY or SCALING
 
     def groups(self) -> dict[str, list[CaseResult]]:
         groups: dict[str, list[CaseResult]] = {}

@@ -85,7 +85,8 @@ void read(py::handle source, Selection& s) {
 }
 
 void read(py::handle source, SparseParams& p) {
-  read_fields(source, p.q, p.options, p.format, p.main, p.extra, p.timeline, p.block_rows, p.sharing, p.scratch);
+  read_fields(source, p.q, p.options, p.format, p.main, p.extra, p.timeline, p.block_rows, p.kernel,
+              p.dealt, p.sharing, p.scratch);
 }
 
 void read(py::handle source, Scales& s) {
@@ -160,7 +161,8 @@ PYBIND11_MODULE(_native, module) {
   using namespace fmla;
   module.attr("ARCH") = FLASH_MLA_ROCM_ARCH;
   module.def("block_rows", block_rows);
-  module.def("prefill_block_rows", prefill_block_rows);
+  module.def("folded_tiles", folded_tiles);
+  module.def("piece_scratch_bytes", piece_scratch_bytes);
   module.def("scratch_bytes", scratch_bytes);
   module.def("cutting_scratch_bytes", [](int rows, int cache_heads, py::handle sharing_fields) {
     Sharing sharing;

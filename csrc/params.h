@@ -135,14 +135,24 @@ struct Selection {
   Vector<int32_t> lengths;  // by batch entry
 };
 
-// Sparse decode; and sparse prefill, as a batch of single queries that is never split.
+// All but the first are only Hopper's, for blocks of 8 or 16 heads.
+enum class SparseKernel {
+  kMainLoop,
+  kLockstep,  // decode over packed caches; it shares the lists out as if they had no lengths
+  kFolded,    // prefill over a 16-bit cache
+  kPieces,    // the same, where every piece is a request and has a slot of scratch
+};
+
+// Sparse decode; and sparse prefill, as a batch of single queries.
 struct SparseParams {
   Queries q;
   ScoreOptions options;
   Format format;
   Selection main, extra;  // without an extra cache, its topk is 0
   Timeline timeline;
-  int block_rows;   // the heads that one block takes. It selects the main loop
+  int block_rows;  // the heads that one block takes
+  SparseKernel kernel;
+  int dealt;  // if not 0, parts take so many requests each until one is left for each of the rest
   Sharing sharing;  // every query token is a request
   std::byte* scratch;
 };
@@ -196,12 +206,15 @@ struct PagedAttentionParams {
 // The query rows that one block takes, out of `rows` per cache head. It selects the main loop.
 constexpr int block_rows(int rows) { return rows <= 16 ? 16 : rows <= 32 ? 32 : 64; }
 
-// The same for sparse prefill over a 16-bit cache.
-int prefill_block_rows(int heads);
+// The tiles of a piece of a sparse prefill in blocks of `rows`. More rows make a fold dearer.
+constexpr int folded_tiles(int rows) { return rows <= 8 ? 8 : 16; }
 
 // Room for the partial results of a call that splits requests over `parts`.
 size_t scratch_bytes(int rows, int cache_heads, int parts);
 size_t paged_scratch_bytes(const PagedAttentionParams& params);
+constexpr size_t piece_scratch_bytes(size_t rows) {
+  return rows * (kValueWidth + 4) * sizeof(float);
+}
 size_t cutting_scratch_bytes(int rows, int cache_heads, const Sharing& sharing);
 
 void launch_schedule(const ScheduleParams& params, Stream stream);

@@ -145,7 +145,7 @@ class SparseDecodeParams(NamedTuple):
 
 
 class SparsePrefillParams(NamedTuple):
-    """Sparse prefill, which is never split. A cache without pages comes with a page size of 1."""
+    """Sparse prefill, whose bits must not depend on the batch. A cache without pages has pages of 1."""
 
     q: Tensor  # 16-bit [s_q, h_q, d]
     selection: Selection

@@ -20,6 +20,7 @@ from . import any_call
 from .execution import short_pieces
 from .garbage import with_garbage
 from .quantized_cases import NATIVE_KINDS
+from .sparse_loops import LINE, LOOPS, forced
 from .storage import HALVES, PACKED
 
 LENGTHS = [330, 0, 70]  # enough tiles to reuse every stage of a ring
@@ -53,6 +54,30 @@ def _latent_recipes():
         yield partial(any_call.prefill_call, format=format, tokens=40, h_q=5, d=d)
 
 
+def _forced_recipes():
+    """Hopper's ways for sparse calls that are larger than these."""
+    for (format, d), dtype in product([("v32", 576), ("v4", 512)], HALVES.values()):
+        for name, loop in LOOPS.items():
+            shape = {"format": format, "d": d, "dtype": dtype, "h_q": loop.rows - 3}
+            yield partial(sparse_in_loop, loop=name, holes=True, tokens=40, **shape)
+    for h_q in (5, 13):
+        yield partial(prefill_in_pieces, h_q=h_q, holes=True, tokens=40)
+
+
+def sparse_in_loop(device, lengths, loop, **options):
+    call = any_call.sparse_call(device, lengths[:1] * 3, **options)
+
+    def function(**arguments):
+        with forced(loop, LINE):
+            return call.function(**arguments)
+
+    return call.but(function=function)
+
+
+def prefill_in_pieces(device, lengths, **options):
+    return any_call.prefill_call(device, [7 * length for length in lengths], **options)
+
+
 def _paged_recipes():
     for dtype, s_q in product(HALVES.values(), [1, 20]):
         shape = {"h_q": 8, "h_kv": 2, "s_q": s_q, "dtype": dtype}
@@ -81,7 +106,8 @@ def _paged_recipes():
 def recipes():
     """By name."""
     found = {}
-    for recipe in (*_latent_recipes(), *_paged_recipes()):
+    forced_recipes = () if torch.version.hip else _forced_recipes()
+    for recipe in (*_latent_recipes(), *forced_recipes, *_paged_recipes()):
         options = (f"{name}={value}".replace(" ", "") for name, value in recipe.keywords.items())
         found[" ".join([recipe.func.__name__, *options])] = recipe
     return found

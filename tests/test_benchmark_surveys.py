@@ -1,8 +1,8 @@
-"""The benchmark's random shapes, and its check that time grows linearly."""
+"""The benchmark's random and nearby shapes, and its check that time grows linearly."""
 
 import pytest
 
-from benchmarks import cases, cli, drawn, report, results, scaling, timing
+from benchmarks import cases, cli, drawn, nearby, report, results, scaling, timing
 from benchmarks.peers import OUR_BF16
 from benchmarks.results import RANDOM, SCALING, CaseResult, Ceilings, Run
 
@@ -49,6 +49,23 @@ def test_a_random_run_is_brief_and_ends_with_its_cliffs(run_on_cpu, monkeypatch,
     listed = capsys.readouterr().out.partition("below 0.95x a peer:\n")[2]
     raced = [str(case) for _, case in drawn.draw(5, 3) if "fp8 cache" not in str(case)]
     assert [line.split("  ")[1] for line in listed.splitlines()] == raced
+
+
+def test_nearby_shapes_keep_their_group_and_roughly_their_size():
+    usual = cases.select([], [])
+    shapes = nearby.around(usual, 8, 1)
+    assert shapes[-8:] == nearby.around(usual[-1:], 8, 1) != nearby.around(usual[-1:], 8, 2)
+    for number, (group, shape) in enumerate(shapes):
+        home, case = usual[number // 8]
+        assert group == home and shape != case == cases.parse(str(case))
+        assert cases.parse(str(shape)) == shape
+        assert case.heads / 2 < shape.heads <= case.heads
+        assert case.batch / 2 <= shape.batch <= 2 * case.batch
+
+
+def test_nearby_runs_in_place_of_the_cases_chosen(run_on_cpu, capsys):  # noqa: F811
+    assert run_on_cpu("--nearby", "3", "--seed", "4")[0] == 0
+    assert "of the 3 shapes with a lead" in capsys.readouterr().out
 
 
 def run_of(survey, *rows):
@@ -105,6 +122,7 @@ def test_scaling_runs_the_cases_chosen(run_on_cpu, capsys):  # noqa: F811
     ("arguments", "message"),
     [
         (["--random", "0"], "positive number of shapes"),
+        (["--nearby", "0"], "positive number of shapes"),
         (["--seed", "0"], "--seed needs --random"),
         (["--random", "5", "--groups", "wide"], "draws its own cases"),
         (["--random", "5", "--scaling"], "not allowed with"),

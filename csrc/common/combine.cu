@@ -82,7 +82,14 @@ struct LatentPieces {
   FMLA_DEVICE int rows() const { return r.grid.rows_per_block; }
   FMLA_DEVICE int row_vectors() const { return kRowVectors; }
   FMLA_DEVICE int row_of(uint32_t vector) const { return vector / kRowVectors; }
-  FMLA_DEVICE Row row(int index) const { return r.grid.row(place, record.request, index); }
+
+  // A run can be longer than a block of 8 rows.
+  FMLA_DEVICE Row row(int index) const {
+    Row row = r.grid.row(place, record.request, index);
+    row.live &= index < rows();
+    return row;
+  }
+
   FMLA_DEVICE const Vector<float>& sink() const { return r.options.sink; }
 
   FMLA_DEVICE void store_statistics(const RunningSoftmax& softmax, const Row& row) const {
@@ -101,7 +108,7 @@ struct LatentPieces {
     const Partials& p = r.partials;
     if constexpr (std::is_same_v<Stored, Halves>) {
       return {reinterpret_cast<const uint4*>(p.out)[row * kRowVectors + vector],
-              p.units[row * Partials::kRowUnits + Partials::unit_of(8 * vector)]};
+              p.units[row * Partials::kRowUnits + p.unit_of(8 * vector)]};
     } else {
       return reinterpret_cast<const Floats*>(p.out)[row * kRowVectors + vector];
     }

@@ -36,7 +36,13 @@ struct V32 : Encoded<9, 8, 4> {
   static constexpr int kScalesAt = 512, kRopeAt = 528, kBytes = 656;
 
   static FMLA_DEVICE float scale(const std::byte* token, int index) {
-    return reinterpret_cast<const float*>(token + kCodeBytes)[index];
+    return reinterpret_cast<const float*>(token + kScalesAt)[index];
+  }
+
+  static FMLA_DEVICE void read_half_of_scales(const std::byte* token, int half,
+                                              float (&scales)[2]) {
+    const float2 v = reinterpret_cast<const float2*>(token + kScalesAt)[half];
+    scales[0] = v.x, scales[1] = v.y;
   }
 
   template <class SharedAddress>
@@ -62,7 +68,16 @@ struct V4 : Encoded<8, 7, 7> {
   }
 
   static FMLA_DEVICE float scale(const std::byte* token, int index) {
-    return __uint_as_float(static_cast<uint32_t>(token[kBytes + index]) << 23);
+    return __uint_as_float(static_cast<uint32_t>(token[kScalesAt + index]) << 23);
+  }
+
+  // The eighth is padding, and reads as 0.
+  static FMLA_DEVICE void read_half_of_scales(const std::byte* token, int half,
+                                              float (&scales)[4]) {
+    const uint32_t bytes =
+        reinterpret_cast<const uint32_t*>(token + kScalesAt)[half] & ~0u >> 8 * half;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scales[i] = __uint_as_float((bytes >> i * 8 & 0xff) << 23);
   }
 
   template <class SharedAddress>
@@ -88,12 +103,12 @@ FMLA_DEVICE float power_of_two(int exponent) {
 // The exponent of the unit in which numbers below 2^exponent just fit float16.
 FMLA_DEVICE int unit_exponent(int exponent) { return max(exponent - 16, -100); }
 
-// Every finite scaled code of a token is below 2 to this power: e4m3 ends at 448.
-template <class Storage>
-FMLA_DEVICE int exponent_of_codes(const float* scales) {
+// Every finite code times one of these scales is below 2 to this power: e4m3 ends at 448.
+template <int kCount>
+FMLA_DEVICE int exponent_of_codes(const float (&scales)[kCount]) {
   float largest = 0;
 #pragma unroll
-  for (int i = 0; i < Storage::kScales; ++i) largest = fmaxf(largest, fabsf(scales[i]));
+  for (const float scale : scales) largest = fmaxf(largest, fabsf(scale));
   return exponent_above(largest) + 9;
 }
 
@@ -116,9 +131,35 @@ FMLA_DEVICE uint32_t to_float16(uint32_t pair, float factor) {
   return Float16::pack(x.x * factor, x.y * factor);
 }
 
+template <class Change>
+FMLA_DEVICE uint4 each_word(uint4 v, Change change) {
+  return {change(v.x), change(v.y), change(v.z), change(v.w)};
+}
+
 FMLA_DEVICE uint4 to_float16(uint4 v, float factor) {
-  return {to_float16(v.x, factor), to_float16(v.y, factor), to_float16(v.z, factor),
-          to_float16(v.w, factor)};
+  return each_word(v, [&](uint32_t pair) { return to_float16(pair, factor); });
+}
+
+FMLA_DEVICE uint32_t scale_bfloat16(uint32_t pair, float power) {
+  const float2 x = Bfloat16::unpack(pair);
+  return Bfloat16::pack(x.x * power, x.y * power);
+}
+
+// What rounding two numbers to bfloat16 leaves out, as bfloat16. Of float16 ones, that is exact.
+FMLA_DEVICE uint32_t rest_beyond_bfloat16(float low, float high) {
+  const float2 rounded = Bfloat16::unpack(Bfloat16::pack(low, high));
+  return Bfloat16::pack(low - rounded.x, high - rounded.y);
+}
+
+// Float16 numbers meet bfloat16 ones as the sum of these two.
+FMLA_DEVICE uint32_t round_to_bfloat16(uint32_t pair) {
+  const float2 x = Float16::unpack(pair);
+  return Bfloat16::pack(x.x, x.y);
+}
+
+FMLA_DEVICE uint32_t rest_of_float16(uint32_t pair) {
+  const float2 x = Float16::unpack(pair);
+  return rest_beyond_bfloat16(x.x, x.y);
 }
 
 }  // namespace fmla

@@ -88,11 +88,14 @@ struct Partials {
   float* units;          // [slot, row, kRowUnits], of float16 pieces
   float* lse;            // [slot, row], base 2, -inf for a row with no keys
   SplitRecord* records;  // [block]; null if the call never splits
+  bool units_by_chunk = false;
 
   static FMLA_DEVICE int slot(int block, bool begins_request) { return 2 * block + begins_request; }
 
-  // One warp of the narrow loop holds the channels that share a unit.
-  static FMLA_DEVICE int unit_of(int channel) { return channel / 256 * 4 + channel % 64 / 16; }
+  // One warp holds the channels that share a unit: a chunk of 64, or 16 of each chunk in a half.
+  FMLA_DEVICE int unit_of(int channel) const {
+    return units_by_chunk ? channel / 64 : channel / 256 * 4 + channel % 64 / 16;
+  }
 
   static size_t bytes(size_t blocks, int rows) {
     return blocks *

@@ -41,6 +41,7 @@ struct LoopArguments {
 #endif
   Listing listing;
   Divisor common_cost{1};  // of a request on the line; 1 unless the arguments settle every share
+  int dealt = 0;           // as in SparseParams
 
   template <class Params>
   LoopArguments(const Params& p, const RowGrid& grid)
@@ -63,7 +64,9 @@ struct LoopArguments {
       : LoopArguments(p, RowGrid(p.q.queries * p.q.group, p.q.group, p.q.cache_heads)) {}
 
   explicit LoopArguments(const SparseParams& p)
-      : LoopArguments(p, RowGrid(p.q.group, p.q.group, 1, p.block_rows)) {}
+      : LoopArguments(p, RowGrid(p.q.group, p.q.group, 1, p.block_rows)) {
+    dealt = p.dealt;
+  }
 
   int blocks() const { return sharing.parts * results.grid.blocks_per_part.value; }
 

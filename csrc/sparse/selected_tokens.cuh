@@ -44,7 +44,7 @@ struct SelectedTokens {
   };
 
   static constexpr bool kMayHaveBoxes = false, kMayGuess = false;
-  static constexpr bool kMayBeEven = true, kServesPrefill = true;
+  static constexpr bool kMayBeEven = true, kMayPrefill = true, kFolds = false;
   List lists[2];  // main, extra
   Divisor queries;
 
@@ -89,5 +89,7 @@ struct SelectedTokens {
 };
 
 void launch_encoded_sparse(const LoopArguments<SelectedTokens>& args, Stream stream);
+void launch_narrow_prefill(const SparseParams& params, Stream stream);
+void launch_lockstep(LoopArguments<SelectedTokens> args, Stream stream);
 
 }  // namespace fmla

@@ -5,13 +5,13 @@
 
 namespace fmla {
 
-// Tokens mostly come from L2, so the products bound it. At 32 rows the wide loop is the faster.
-int prefill_block_rows(int heads) { return heads <= 8 ? 8 : heads <= 16 ? 16 : 64; }
-
 void launch_sparse(const SparseParams& params, Stream stream) {
+  if (params.kernel == SparseKernel::kFolded || params.kernel == SparseKernel::kPieces)
+    return launch_narrow_prefill(params, stream);
   LoopArguments<SelectedTokens> args(params);
   // As in dense decode. Only prefill reads its tokens many times.
   if (!params.options.max_logits) args.policy = L2Policy::kEvictFirst;
+  if (params.kernel == SparseKernel::kLockstep) return launch_lockstep(args, stream);
   launch_listed(args, stream, [&] {
     if (params.format != Format::kPlain) return launch_encoded_sparse(args, stream);
     launch_plain(args, stream);

@@ -4,8 +4,6 @@
 
 namespace fmla {
 
-int prefill_block_rows(int heads) { return block_rows(heads); }
-
 void launch_sparse(const SparseParams& params, Stream stream) {
   const LoopArguments<SelectedTokens> args(params);
   switch (params.format) {

@@ -45,8 +45,7 @@ class Flight {
   FMLA_DEVICE int exponent() const {
     float scales[Storage::kScales];
     Storage::unpack_scales(kept(scales_), scales);
-    return max(exponent_of_codes<Storage>(scales),
-               exponent_above_pair(largest_pair(0, kept(rope_))));
+    return max(exponent_of_codes(scales), exponent_above_pair(largest_pair(0, kept(rope_))));
   }
 
   // Block-scaled numbers are written as multiples of 2^unit.

@@ -1,6 +1,7 @@
 // A value warpgroup adds up its half of the channels of P V, and writes them out.
 #pragma once
 
+#include "common/fold.cuh"
 #include "common/loop/expander.cuh"
 
 namespace fmla {
@@ -18,6 +19,23 @@ class Accumulator {
 
   FMLA_DEVICE void run() {
     memory_.wait_for_share();
+    if constexpr (Source::kFolds) {
+      for (int left = uniform(memory_.share.segments()); left > 0; --left) fold_segment();
+    } else {
+      add_segments();
+    }
+  }
+
+ private:
+  using Output = typename Loop::Output;
+  using Layout = typename Output::Layout;
+  static constexpr int kThreadRows = Layout::kThreadRows;
+  // Where a warp has all of 64 rows, each lane looks after two of them for the others.
+  static constexpr bool kManyRows = kThreadRows > 8;
+
+  static constexpr bool kExpands = Loop::Storage::kEncoded && !Loop::kDirect;
+
+  FMLA_DEVICE void add_segments() {
     Output output;
     for (int left = uniform(memory_.share.segments()), first = true;; --left, first = false) {
       if (left > 0) {
@@ -44,14 +62,33 @@ class Accumulator {
     }
   }
 
- private:
-  using Output = typename Loop::Output;
-  using Layout = typename Output::Layout;
-  static constexpr int kThreadRows = Layout::kThreadRows;
-  // Where a warp has all of 64 rows, each lane looks after two of them for the others.
-  static constexpr bool kManyRows = kThreadRows > 8;
+  FMLA_DEVICE void fold_segment() {
+    Output total;
+    while (true) {
+      Output piece;
+      bool last;
+      for (int tiles = 1;; ++tiles, release()) {
+        add_tile(piece);
+        last = uniform(ring_.note(lower_.count).last);
+        if (last || tiles == folded_tiles(Loop::kRows)) break;
+      }
+      release_lower();  // the loader is waiting for it
+      ring_.normalised[pieces_.stage()].wait(pieces_.phase());
+      FoldFactors factors[kThreadRows];
+#pragma unroll
+      for (int r = 0; r < kThreadRows; ++r)
+        factors[r] = memory_.buffers.folds[pieces_.stage()][Layout::row(r)];
+      const Destination destination = ring_.note(lower_.count).destination;
+      pieces_.advance(), release_upper();
 
-  static constexpr bool kExpands = Loop::Storage::kEncoded && !Loop::kDirect;
+#pragma unroll
+      for (int r = 0; r < kThreadRows; ++r) total.fold(r, factors[r].step, piece);
+      if (!last) continue;
+#pragma unroll
+      for (int r = 0; r < kThreadRows; ++r) total.scale(r, factors[r].normaliser);
+      return deliver(total, destination);
+    }
+  }
 
   FMLA_DEVICE void expand(uint32_t ahead) {
     const uint32_t count = half_ == kUpper ? upper_.count : lower_.count;
@@ -59,15 +96,20 @@ class Accumulator {
   }
 
   FMLA_DEVICE void add_tile(Output& output) {
-    // These warps read the copied tokens themselves, so they must see the copies land.
-    if constexpr (Loop::kDirect) ring_.filled[kUpper][upper_.stage()].wait(upper_.phase());
-    ring_.weighted[upper_.stage()].wait(upper_.phase());
-    scale(output, ring_.decay[upper_.stage()]);
-    const Half turn = Loop::kLowerFirst ? half_ : kLower;
-    if (Loop::kTakesTurns || turn == kUpper) ring_.turn[turn][upper_.stage()].wait(upper_.phase());
+    const auto ready = [&](float unit_change) {
+      ring_.weighted[upper_.stage()].wait(upper_.phase());
+      scale(output, ring_.decay[upper_.stage()], unit_change);
+      const Half turn = Loop::kLowerFirst ? half_ : kLower;
+      if (Loop::kTakesTurns || turn == kUpper)
+        ring_.turn[turn][upper_.stage()].wait(upper_.phase());
+    };
     if constexpr (Loop::kDirect) {
-      output.accumulate(memory_.stages[upper_.stage()], half_, args_.format);
+      // These warps read the copied tokens themselves, so they must see the copies land.
+      ring_.filled[kUpper][upper_.stage()].wait(upper_.phase());
+      output.accumulate(memory_.buffers, memory_.stages[upper_.stage()], half_, args_.format,
+                        ready);
     } else {
+      ready(1);
       output.issue(memory_.weights(upper_.stage()).along_channels(),
                    half_ == kUpper ? memory_.upper[upper_.stage()].along_tokens()
                                    : memory_.lower[lower_.stage()].along_tokens());
@@ -80,19 +122,25 @@ class Accumulator {
   }
 
   // Most tiles raise no row's maximum, and then there is nothing to do.
-  FMLA_DEVICE void scale(Output& output, const float (&by_row)[Loop::kRows]) {
-    bool needed = false;
+  FMLA_DEVICE void scale(Output& output, const float (&by_row)[Loop::kRows], float common) {
+    bool needed = common != 1;
 #pragma unroll
     for (int r = 0; r < (kManyRows ? 2 : kThreadRows); ++r) {
       needed |= by_row[kManyRows ? 2 * lane_id() + r : Layout::row(r)] != 1;
     }
     if (!any_lane(needed)) return;
 #pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) output.scale(r, by_row[Layout::row(r)]);
+    for (int r = 0; r < kThreadRows; ++r) output.scale(r, by_row[Layout::row(r)] * common);
   }
 
-  FMLA_DEVICE void release() {
+  FMLA_DEVICE void release() { release_lower(), release_upper(); }
+
+  FMLA_DEVICE void release_lower() {
     if (!Loop::kDirect && half_ == kLower) ring_.drained[kLower][lower_.stage()].arrive_for_warp();
+  }
+
+  // And moves on to the next tile.
+  FMLA_DEVICE void release_upper() {
     ring_.drained[kUpper][upper_.stage()].arrive_for_warp();
     upper_.advance(), lower_.advance();
   }
@@ -104,7 +152,13 @@ class Accumulator {
     const int slot = uniform(ring_.note(lower_.count).destination.slot);
     if (slot != Partials::kWhole && writes_bfloat16()) return fit_float16(output, slot, wait);
     wait();
-    scale(output, ring_.normaliser[upper_.stage()]);
+    scale(output, ring_.normaliser[upper_.stage()], own_unit(output));
+  }
+
+  // What the sums count, where the scorer does not know it.
+  static FMLA_DEVICE float own_unit(const Output& output) {
+    if constexpr (Loop::kDirect) return output.unit();
+    return 1;
   }
 
   FMLA_DEVICE void deliver(Output& output, const Destination destination) {
@@ -113,7 +167,7 @@ class Accumulator {
       store_whole<Bfloat16>(output, destination.request);
     } else if (slot == Partials::kWhole) {
       store_whole<Float16>(output, destination.request);
-    } else if (writes_bfloat16()) {
+    } else if (writes_bfloat16() && !Source::kFolds) {
       store_piece<Float16, uint16_t>(output, destination);
     } else {
       store_piece<float, float>(output, destination);
@@ -175,7 +229,8 @@ class Accumulator {
     for (int r = 0; r < kThreadRows; ++r) {
       output.scale(r, power_of_two(-exponents[r]));
       units[Layout::row(r) * Partials::kRowUnits] =
-          power_of_two(exponents[r]) * ring_.normaliser[upper_.stage()][Layout::row(r)];
+          power_of_two(exponents[r]) *
+          (ring_.normaliser[upper_.stage()][Layout::row(r)] * own_unit(output));
     }
   }
 
@@ -191,6 +246,7 @@ class Accumulator {
   const Half half_;
   Cursor<Loop::kUpperStages> upper_;
   Cursor<kLowerStages> lower_;
+  Cursor<Loop::kUpperStages> pieces_;  // that have been folded
 };
 
 }  // namespace fmla

@@ -48,7 +48,7 @@ struct Fp8 : Fp8Layout<Storage_, kRows_> {
                                            typename NarrowLayout<Storage, kRows>::Scores> {
    public:
     template <class Issued>
-    FMLA_DEVICE void compute(Buffers& buffers, Stage& stage, Format, Issued issued) {
+    FMLA_DEVICE void compute(Buffers& buffers, Stage& stage, Format, Dtype, Issued issued) {
       const AlongChannels queries = buffers.queries.along_channels(),
                           keys = stage.tokens.along_channels();
       fence_for_async_units();
@@ -58,8 +58,6 @@ struct Fp8 : Fp8Layout<Storage_, kRows_> {
         sum_together(keys, queries, issued);
       }
     }
-
-    static FMLA_DEVICE Units settle_units(Stage&) { return {1, 1}; }
 
    private:
     // The FP8 tensor cores cut a sum to 14 bits at every step, so it is made of kSums short ones.
@@ -112,9 +110,11 @@ struct Fp8 : Fp8Layout<Storage_, kRows_> {
     }
   };
 
-  struct Output : WideningOutput<Storage, kRows, Stage> {
-    FMLA_DEVICE void accumulate(const Stage& stage, Half half, Format) {
-      WideningOutput<Storage, kRows, Stage>::accumulate(stage, half, Format::kE4m3);
+  struct Output : WideningOutput<Storage, kRows, Stage, 0> {
+    template <class Ready>
+    FMLA_DEVICE void accumulate(Buffers& buffers, const Stage& stage, Half half, Format,
+                                Ready ready) {
+      this->template accumulate_as<E4m3>(buffers, stage, half, ready);
     }
   };
 };

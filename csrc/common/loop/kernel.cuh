@@ -44,7 +44,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   if (threadIdx.x == 0) {
     const Place place = memory.place = args.results.grid.place(blockIdx.x);
     memory.found.init(1);
-    if (known) memory.share = known_share(args, place.part), memory.found.arrive_if(true);
+    if (known) {
+      const bool dealt = Source::kMayPrefill && !Loop::Storage::kEncoded && args.dealt;
+      memory.share = dealt ? dealt_share(args, place.part) : known_share(args, place.part);
+      memory.found.arrive_if(true);
+    }
   }
   sync_warp();
   warm_arguments(args);
@@ -99,11 +103,6 @@ using LoopFor = std::conditional_t<
 template <class Storage, template <class, int> class Loop = LoopFor, class Source>
 void launch_attention(const LoopArguments<Source>& args, Stream stream) {
   switch (args.results.grid.rows_per_block) {
-    case 8:
-      if constexpr (Source::kServesPrefill && !Storage::kEncoded) {
-        return launch_loop<Loop<Storage, 8>>(args, stream);
-      }
-      break;
     case 16:
       return launch_loop<Loop<Storage, 16>>(args, stream);
     case 32:
@@ -114,15 +113,19 @@ void launch_attention(const LoopArguments<Source>& args, Stream stream) {
   throw std::logic_error("no main loop takes this many rows");
 }
 
+// Calls `body` with a value of the Storage of a 16-bit cache that suits these queries.
+template <class Body>
+void with_plain(const Queries& q, Body body) {
+  if (q.dtype == Dtype::kBfloat16) {
+    return q.rope.data ? body(Plain<Bfloat16, 9>{}) : body(Plain<Bfloat16, 8>{});
+  }
+  return q.rope.data ? body(Plain<Float16, 9>{}) : body(Plain<Float16, 8>{});
+}
+
 template <class Source>
 void launch_plain(const LoopArguments<Source>& args, Stream stream) {
-  const Queries& q = args.results.q;
-  if (q.dtype == Dtype::kBfloat16) {
-    if (q.rope.data) return launch_attention<Plain<Bfloat16, 9>>(args, stream);
-    return launch_attention<Plain<Bfloat16, 8>>(args, stream);
-  }
-  if (q.rope.data) return launch_attention<Plain<Float16, 9>>(args, stream);
-  return launch_attention<Plain<Float16, 8>>(args, stream);
+  with_plain(args.results.q,
+             [&]<class Storage>(Storage) { launch_attention<Storage>(args, stream); });
 }
 
 }  // namespace fmla

@@ -41,7 +41,7 @@ class Loader : Walker<Loop, Source> {
       box_bytes = load_tokens<kLower>(token, present);
       if (Loop::kQueriesInRing && begins && lower_.count > 0) {
         this->wait_for_query_buffer(request);
-        this->query_rows(request).template load<kLower>(memory_.buffers.lower_queries[0]);
+        load_queries<kLower>(this->query_rows(request), memory_.buffers.lower_queries[0]);
       }
       this->template hand_over_copies<kLower>(box_bytes);
 
@@ -61,12 +61,22 @@ class Loader : Walker<Loop, Source> {
     const int buffer = this->segment_of(request) % Loop::kQueryBuffers;
     // A query buffer's last user is two segments back, so at least as far as a lower stage's.
     this->template wait_for_stage<Loop::kQueriesInRing ? kUpper : kLower>();
-    rows.template load<kUpper>(memory_.upper_queries(upper_.stage(), buffer));
+    load_queries<kUpper>(rows, memory_.upper_queries(upper_.stage(), buffer));
     if constexpr (Loop::kQueriesInRing) {
       this->template hand_over_copies<kUpper>(0);
       rows.prefetch();
     } else {
-      rows.template load<kLower>(memory_.buffers.lower_queries[buffer]);
+      load_queries<kLower>(rows, memory_.buffers.lower_queries[buffer]);
+    }
+  }
+
+  // A prefill reads its tokens many times and its queries once, so those should leave L2 first.
+  template <Half kHalf, class Target>
+  FMLA_DEVICE void load_queries(const QueryRows<Loop>& rows, const Target& slab) const {
+    if constexpr (Source::kMayPrefill) {
+      rows.template load<kHalf>(slab, L2Policy::kEvictFirst);
+    } else {
+      rows.template load<kHalf>(slab);
     }
   }
 

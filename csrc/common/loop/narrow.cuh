@@ -1,11 +1,11 @@
-// The narrow loop, for up to 32 query rows. Memory bounds it, or shared memory where tokens are in
-// L2.
+// The narrow loop, for up to 32 query rows. Memory bounds it, or the SM's intake of tokens from L2.
 //
 // Tokens and channels take the 64-long axis of the products, S^T = K Q^T and O^T = V^T P^T, so no
 // head is padded to 64. A tile is done in about half the time it takes to arrive, so two stages
 // keep the memory busy. Queries have two buffers of their own: loads run on across requests.
 #pragma once
 
+#include "common/fold.cuh"
 #include "common/loop/storage.cuh"
 
 namespace fmla {
@@ -166,7 +166,10 @@ struct Narrow : NarrowLayout<Storage_, kRows_> {
   static constexpr bool kDirect = false, kLowerFirst = kUpperStages > kLowerStages;
   static constexpr int kLoaderRegisters = 128, kScoreRegisters = 128, kValueRegisters = 128;
   using Stages = SlabStages<kUpperStages>;
-  using Buffers = typename Layout::template BuffersOf<kQueryBuffers>;
+
+  struct Buffers : Layout::template BuffersOf<kQueryBuffers> {
+    FoldFactors folds[kUpperStages][kRows_];  // only for a Source that folds
+  };
 
   class Scores : public Layout::Scores {
    public:
@@ -210,6 +213,14 @@ struct Narrow : NarrowLayout<Storage_, kRows_> {
     }
 
     FMLA_DEVICE void wait() { wait_products<0>(o_); }
+
+    FMLA_DEVICE void fold(int r, FoldStep step, const Output& piece) {
+#pragma unroll
+      for (int i = 0; i < 2 * kHalfChunks; ++i) {
+        const int at = Layout::index(r, i % 2);
+        o_[i / 2][at] = step(o_[i / 2][at], piece.o_[i / 2][at]);
+      }
+    }
   };
 };
 

@@ -18,8 +18,9 @@ class QueryRows {
         static_cast<const std::byte*>(results.q.rope.data) + row.offset(results.q.rope) * kBytes;
   }
 
-  template <Half kHalf, class Target>
-  FMLA_DEVICE void load(const Target& slab) const {
+  // `hint` is an L2Policy, or nothing.
+  template <Half kHalf, class Target, class... Hint>
+  FMLA_DEVICE void load(const Target& slab, Hint... hint) const {
     if (kGroupWarps * kWarpRows > Loop::kRows && first_row() >= Loop::kRows) return;
     const uint32_t lane = fresh_lane_id();
 #pragma unroll 1
@@ -28,9 +29,9 @@ class QueryRows {
       const uint32_t target = slab.piece(first_row() + row, lane % 8);
       const bool live = live_ >> row & 1;
       copy<kHalfChunks>(target, pointer_from_lane(nope_, row),
-                        kHalf * kValueWidth / 2 + lane % 8 * 8, live);
+                        kHalf * kValueWidth / 2 + lane % 8 * 8, live, hint...);
       if constexpr (kHalf == kUpper && kHasRope) {
-        copy<1>(target + kRopeOffset, pointer_from_lane(rope_, row), lane % 8 * 8, live);
+        copy<1>(target + kRopeOffset, pointer_from_lane(rope_, row), lane % 8 * 8, live, hint...);
       }
     }
   }
@@ -69,11 +70,13 @@ class QueryRows {
   static FMLA_DEVICE int first_row() { return threadIdx.x / kWarpSize % kGroupWarps * kWarpRows; }
 
   // Copies 8 channels of each of kChunks chunks.
-  template <int kChunks>
-  FMLA_DEVICE void copy(uint32_t target, const std::byte* row, int channel, bool live) const {
+  template <int kChunks, class... Hint>
+  FMLA_DEVICE void copy(uint32_t target, const std::byte* row, int channel, bool live,
+                        Hint... hint) const {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      copy_async(target + chunk * kAtomBytes, row + 2 * channel + chunk * kChunkBytes, live);
+      copy_async(target + chunk * kAtomBytes, row + 2 * channel + chunk * kChunkBytes, live,
+                 hint...);
     }
   }
 
@@ -84,9 +87,10 @@ class QueryRows {
 // A whole warpgroup calls it, eight lanes to a row. A bfloat16 row gets a unit of its own, which
 // makes the conversion exact down to 2^-32 of its largest number. Each row's scale becomes `scale`
 // times its unit.
-template <class Loop, int kRows>
+template <class Loop, int kRows, class Upper>
 FMLA_DEVICE void widen_queries(Dtype dtype, float scale, const LowerSlab<kRows>& lower,
-                               const UpperSlab<kRows>& upper, float (&row_scale)[kRows]) {
+                               const Upper& upper, float (&row_scale)[kRows]) {
+  constexpr int kWidened = Loop::kDirect ? Loop::Storage::kCodeChunks : Loop::kChunks;
 #pragma unroll 1
   for (int pass = 0; pass < kRows; pass += kGroupThreads / 8) {
     const int row = pass + warp_id() % kGroupWarps * kPassRows + fresh_lane_id() / 8;
@@ -109,7 +113,15 @@ FMLA_DEVICE void widen_queries(Dtype dtype, float scale, const LowerSlab<kRows>&
       }
       unit = unit_exponent(exponent_above_pair(largest));
 #pragma unroll
-      for (uint4& x : v) x = to_float16(x, power_of_two(-unit));
+      for (int chunk = 0; chunk < kWidened; ++chunk) {
+        v[chunk] = to_float16(v[chunk], power_of_two(-unit));
+      }
+      if constexpr (kWidened < Loop::kChunks)
+        v[kWidened] = each_word(
+            v[kWidened], [&](uint32_t pair) { return scale_bfloat16(pair, power_of_two(-unit)); });
+    } else if constexpr (kWidened < Loop::kChunks) {
+      store_shared(address(Loop::kChunks), each_word(v[kWidened], rest_of_float16));
+      v[kWidened] = each_word(v[kWidened], round_to_bfloat16);
     }
     sync_warp();
 #pragma unroll

@@ -127,7 +127,14 @@ struct Units {
 constexpr int kNotes = 8;
 
 constexpr int kGroupArrivals = kGroupWarps * kWarpArrivals;
-constexpr int kCopyArrivals = kGroupThreads + kGroupWarps;  // see Walker::announce
+constexpr int kCopyArrivals = kGroupThreads + kGroupWarps;
+
+// Arrives once each thread's copies have landed, and the warp's bytes from the copy engine.
+FMLA_DEVICE void announce(Barrier& landed, int engine_bytes) {
+  landed.arrive_after_copies();
+  sync_warp();
+  if (elect_lane()) landed.arrive_expecting(engine_bytes);
+}
 
 // Indexed by the upper stage, except that `filled` and `drained` go by each half's own.
 template <int kStages, int kRows>

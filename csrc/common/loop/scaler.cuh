@@ -76,8 +76,8 @@ class Scaler : Stager<Loop, Source> {
     }
     Barrier& landed = memory_.ring.staged;
     memory_.ring.expanded.wait(lower_.count % 2 ^ 1);
-    this->announce(
-        landed, this->template stage_bytes<Storage::kCodeBytes>(staged(0), token, present, landed));
+    announce(landed,
+             this->template stage_bytes<Storage::kCodeBytes>(staged(0), token, present, landed));
   }
 
   FMLA_DEVICE void settle_unit(uint4 (&rope)[kRopePieces]) {
@@ -106,7 +106,7 @@ class Scaler : Stager<Loop, Source> {
     }
     int4& exponents = memory_.exponents[lower_.stage()];
     reinterpret_cast<int*>(&exponents)[warp_] =
-        max_over_warp(max(exponent_of_codes<Storage>(scales), exponent_above_pair(largest_rope)));
+        max_over_warp(max(exponent_of_codes(scales), exponent_above_pair(largest_rope)));
     sync_load_group();
     unit_ = max(unit_, unit_exponent(largest_of(exponents)));
     if (fresh_lane_id() >= kWarpTokens) return;

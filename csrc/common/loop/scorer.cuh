@@ -1,7 +1,8 @@
-// The score warpgroup turns each tile into softmax weights, and writes the rows' log-sum-exps.
+// The score warpgroup turns each tile into softmax weights.
 // It is the critical path of every loop, so whatever can be done while products run is done then.
 #pragma once
 
+#include "common/loop/finisher.cuh"
 #include "common/loop/queries.cuh"
 #include "common/softmax.cuh"
 
@@ -11,31 +12,18 @@ template <class Loop, class Source>
 class Scorer {
  public:
   FMLA_DEVICE Scorer(const LoopArguments<Source>& arguments, BlockMemory<Loop>& memory)
-      : args_(arguments), results_(arguments.results), memory_(memory), ring_(memory.ring) {}
+      : args_(arguments),
+        results_(arguments.results),
+        memory_(memory),
+        ring_(memory.ring),
+        finisher_(arguments, memory) {}
 
   FMLA_DEVICE void run() {
     memory_.wait_for_share();
     for (int segment = 0; segment < uniform(memory_.share.segments()); ++segment) {
       take_queries(segment);
-      RunningSoftmax softmax[kThreadRows];
-#pragma unroll
-      for (float& peak : peaks_) peak = -kInfinity;
-      for (bool last = false, turn_owed = false; !last; turn_owed = true) {
-        const TileNote& note = ring_.note(lower_.count);
-        float factors[kThreadRows];
-        bool plain;
-        score_tile(segment, turn_owed, [&] {
-          last = any_lane(note.last);
-          plain = !any_lane(!read_factors(note, factors));
-        });
-        if (Loop::kQueriesInRing && last) ring_.queries_used.arrive_for_warp();
-        if (results_.options.cap > 0) apply_cap(factors);
-        if (!plain) scale_and_mask(note, factors, softmax);
-        const float value_unit = weigh(note, factors, softmax, last);
-        fence_for_async_units();
-        ring_.weighted[upper_.stage()].arrive_for_warp();
-        if (last) give_turn_now(), finish(segment, note, softmax, value_unit);
-        upper_.advance(), lower_.advance();
+      finisher_.begin_segment();
+      while (!attend(segment)) {
       }
     }
   }
@@ -44,17 +32,47 @@ class Scorer {
   using Scores = typename Loop::Scores;
   static constexpr int kThreadRows = Loop::kThreadRows, kThreadTokens = Scores::kThreadTokens;
   static constexpr bool kEncoded = Loop::Storage::kEncoded;
-  // Float16 weights reach 2^7, not 1, so that a long tail of small ones does not underflow.
-  static constexpr float kHeadroom = std::is_same_v<typename Loop::Element, Float16> ? 7 : 0;
+  static constexpr float kHeadroom = Finisher<Loop, Source>::kHeadroom;
   // A maximum is left alone until a score is this far above it, so most tiles exchange and scale
   // nothing. Plain weights are rounded as coarsely as the output: a dominant one should be exact.
   static constexpr float kSlack = kEncoded ? 8 : 4;
-  // For max_logits, a loop either keeps the true maxima too or does without slack.
-  static constexpr bool kWithPeaks = !Loop::kDirect;
 
   // With registers for scores and weights at once, maxima are only sought if weights grow large.
   static constexpr bool kWeighsFirst = Loop::kFp8Scores && Loop::kRows == 64;
   static constexpr float kSafeSum = 0.99f * (1 << int(kHeadroom + kSlack));
+
+  // The tiles of a segment, or of its next piece if they are folded. Returns whether it has ended.
+  FMLA_DEVICE bool attend(int segment) {
+    RunningSoftmax softmax[kThreadRows];
+    bool last = false, ends = false;
+    int tiles = 0;
+    for (bool turn_owed = false; !ends; turn_owed = true) {
+      const TileNote& note = ring_.note(lower_.count);
+      float factors[kThreadRows];
+      bool plain;
+      score_tile(segment, turn_owed, [&] {
+        last = any_lane(note.last);
+        plain = !any_lane(!read_factors(note, factors));
+      });
+      if (Loop::kQueriesInRing && last) ring_.queries_used.arrive_for_warp();
+      if (results_.options.cap > 0) apply_cap(factors);
+      if (!plain) scale_and_mask(note, factors, softmax);
+      const float value_unit = weigh(note, factors, softmax, last);
+      fence_for_async_units();
+      ring_.weighted[upper_.stage()].arrive_for_warp();
+      ends = last || (Source::kFolds && ++tiles == folded_tiles(Loop::kRows));
+      if (ends) {
+        give_turn_now();
+        if constexpr (Source::kFolds) {
+          finisher_.fold(note, softmax, last);
+        } else {
+          finisher_.finish(segment, upper_.stage(), note, softmax, value_unit);
+        }
+      }
+      upper_.advance(), lower_.advance();
+    }
+    return !Source::kFolds || last;
+  }
 
   FMLA_DEVICE void take_queries(int segment) {
     if constexpr (kEncoded) {
@@ -103,7 +121,6 @@ class Scorer {
     } else {
       rows.template load<kLower>(memory_.buffers.lower_queries[0]);
       rows.template load<kUpper>(memory_.upper_queries(0, 0));
-      if constexpr (Loop::kDirect) scores_.begin_request();
     }
     commit_copies();
     wait_copies<0>();
@@ -127,7 +144,8 @@ class Scorer {
     const auto issued = [&] { give_turn(turn_owed), meanwhile(); };
     if constexpr (Loop::kDirect) {
       await(ring_.filled[kUpper][upper_.stage()], upper_.phase(), turn_owed);
-      scores_.compute(memory_.buffers, memory_.stages[upper_.stage()], args_.format, issued);
+      scores_.compute(memory_.buffers, memory_.stages[upper_.stage()], args_.format,
+                      results_.q.dtype, issued);
     } else {
       // In the order in which the loader hands them over.
       constexpr Half kFirst = kEncoded ? kLower : kUpper;
@@ -241,11 +259,7 @@ class Scorer {
     }
 
     Units units{1, 1};
-    if constexpr (Loop::kDirect) {
-      units = scores_.settle_units(memory_.stages[upper_.stage()]);
-    } else if constexpr (kEncoded) {
-      units = {note.unit, note.unit_change};
-    }
+    if constexpr (kEncoded && !Loop::kDirect) units = {note.unit, note.unit_change};
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       if (Scores::leads_rows()) ring_.decay[upper_.stage()][Loop::row(r)] = decay[r] * units.change;
@@ -271,12 +285,13 @@ class Scorer {
                                 RunningSoftmax (&softmax)[kThreadRows],
                                 float (&decay)[kThreadRows]) {
     float highest[kThreadRows];
-    const float slack = !kWithPeaks && results_.options.max_logits ? 0 : kSlack;
+    const float slack =
+        !Finisher<Loop, Source>::kWithPeaks && results_.options.max_logits ? 0 : kSlack;
     bool due = false;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       highest[r] = rounded_product(highest_of<0, kThreadTokens>(r), factors[r]) - kHeadroom;
-      peaks_[r] = fmaxf(peaks_[r], highest[r]);
+      finisher_.note_peak(r, highest[r]);
       due |= highest[r] > softmax[r].max + slack || is_extreme(softmax[r]);
     }
     if (!kWeighsFirst && !Scores::any_row(due)) return;
@@ -319,48 +334,6 @@ class Scorer {
     }
   }
 
-  // Runs beside the last P V.
-  FMLA_DEVICE void finish(int segment, const TileNote& note, RunningSoftmax (&softmax)[kThreadRows],
-                          float value_unit) {
-    float sums[kThreadRows];
-#pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) sums[r] = softmax[r].sum;
-    Scores::sum_over_tokens(sums, memory_.exchange);
-    if (kWithPeaks && results_.options.max_logits) {
-      Scores::max_over_tokens(peaks_, memory_.exchange);
-    }
-
-    // Every lane has the totals of its rows, so a different lane can finish each.
-    const int own = Scores::row_to_finish();
-    RunningSoftmax whole;
-    float peak;
-#pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) {
-      if (r == own) whole = {softmax[r].max, sums[r]}, peak = kWithPeaks ? peaks_[r] : whole.max;
-    }
-    const auto [request, slot] = note.destination;
-    const bool finishes = own < kThreadRows, is_piece = slot != Partials::kWhole;
-    Row row{};
-    if (finishes && !is_piece) row = results_.grid.row(memory_.place, request, Loop::row(own));
-    if (finishes) {
-      float normaliser = whole.normaliser(
-          row.live ? element_or(results_.options.sink, row.head, -kInfinity) : -kInfinity);
-      if constexpr (kEncoded) normaliser *= value_unit * ring_.value_scale;
-      ring_.normaliser[upper_.stage()][Loop::row(own)] = normaliser;
-    }
-    ring_.normalised[segment % Loop::kUpperStages].arrive_for_warp();
-
-    if (finishes && is_piece) {
-      results_.partials.lse[slot * Loop::kRows + Loop::row(own)] = whole.log2_sum();
-    } else if (row.live) {
-      whole.store_statistics(results_.q, row);
-      if (float* const max_logits = results_.options.max_logits) {
-        max_logits[row.offset(results_.q.lse)] = (peak + kHeadroom) * kLn2;
-      }
-    }
-    sync_warp();
-  }
-
   template <class Visit>
   FMLA_DEVICE void for_each_score(Visit visit) {
 #pragma unroll
@@ -376,9 +349,9 @@ class Scorer {
   RingState<Loop::kUpperStages, Loop::kRows>& ring_;
   Cursor<Loop::kUpperStages> upper_;
   Cursor<kLowerStages> lower_;
-  bool arrived_[2] = {};      // by Half, of the next tile
-  float peaks_[kThreadRows];  // of this thread's scores, for max_logits
+  bool arrived_[2] = {};  // by Half, of the next tile
   Scores scores_;
+  Finisher<Loop, Source> finisher_;
 };
 
 }  // namespace fmla

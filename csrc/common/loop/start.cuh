@@ -50,6 +50,15 @@ FMLA_DEVICE Share known_share(const LoopArguments<Source>& args, int part) {
   return share_between(sharing, place(part), place(part + 1), share);
 }
 
+// There are then more blocks than SMs, and those that finish first get the odd requests.
+template <class Source>
+FMLA_DEVICE Share dealt_share(const LoopArguments<Source>& args, int part) {
+  const auto cut = [&](int index) {
+    return Cut{min(index * args.dealt, args.sharing.requests - args.sharing.parts + index), 0};
+  };
+  return {cut(part), cut(part + 1)};
+}
+
 template <class Source>
 FMLA_DEVICE bool can_guess(const LoopArguments<Source>& args) {
   if constexpr (Source::kMayGuess) return args.source.can_guess() && !args.listing.pieces;

@@ -109,13 +109,6 @@ class Walker {
     if (elect_lane()) copy_box(target, args_.source.maps[kHalf], origin, landed, args_.policy);
   }
 
-  // Arrives once each thread's copies have landed, and the warp's bytes from the copy engine.
-  static FMLA_DEVICE void announce(Barrier& landed, int engine_bytes) {
-    landed.arrive_after_copies();
-    sync_warp();
-    if (elect_lane()) landed.arrive_expecting(engine_bytes);
-  }
-
   template <Half kHalf>
   FMLA_DEVICE void hand_over_copies(int engine_bytes) {
     announce(filled<kHalf>(), engine_bytes);
@@ -177,6 +170,7 @@ class Walker {
                  ends = request_ != end.request;
       segment.destination.slot =
           begins && ends ? Partials::kWhole : Partials::slot(blockIdx.x, begins);
+      if constexpr (Source::kFolds) segment.destination.slot = args_.source.slot(request_);
       segment.end_tile = ends ? tiles_of(segment.length) : end.tile;
     }
     sync_warp();

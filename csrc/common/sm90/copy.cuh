@@ -36,6 +36,12 @@ FMLA_DEVICE void copy_async(uint32_t target, const void* source, bool live) {
                : "memory");
 }
 
+FMLA_DEVICE void copy_async(uint32_t target, const void* source, bool live, L2Policy policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
+               "l"(source), "r"(live ? 16 : 0), "l"(static_cast<uint64_t>(policy))
+               : "memory");
+}
+
 // The same for 16 bytes of row `index`, which is live unless negative. Written so, the address
 // takes one instruction and not six.
 template <int kOffset>

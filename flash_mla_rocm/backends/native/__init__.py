@@ -20,8 +20,9 @@ from ...params import (
     SparsePrefillParams,
 )
 from . import launch, paged
-from .even import evened, unsplit_if_short
+from .even import unsplit_if_short
 from .launch import HALF_FORMATS
+from .ways import Kernel, sparse_way
 
 
 class Target(NamedTuple):
@@ -126,23 +127,25 @@ def describe(params: Params) -> str:
         return paged.describe(params)
     if isinstance(params, ScheduleParams):
         return f"scheduler, {params.sharing.parts} parts"
-    rows = params.device_tensor.shape[-2]
     if isinstance(params, MlaDecodeParams):
-        rows = rows * launch.most_queries(params) // params.cache.data.shape[2]
-    block = _extension.block_rows(rows)
-    if (
-        isinstance(params, SparsePrefillParams)
-        and params.selection.cache.format.name in HALF_FORMATS
-    ):
-        block = _extension.prefill_block_rows(rows)
-    kind = "MFMA" if built_for() != ("sm90a",) else "wide" if block == 64 else "narrow"
-    loop = f"{kind} loop of {block} rows"
-    if not isinstance(params, MlaDecodeParams | SparseDecodeParams):
-        return f"{loop}, no splits"
-    params = evened(params) if isinstance(params, SparseDecodeParams) else unsplit_if_short(params)
+        rows = params.out.shape[2] * launch.most_queries(params) // params.cache.data.shape[2]
+        return f"{_loop(_extension.block_rows(rows))}, {_cuts(unsplit_if_short(params))}"
+    way = sparse_way(_extension, params)
+    loop = _loop(way.rows, way.kernel)
+    if isinstance(params, SparsePrefillParams):
+        return f"{loop}, {'fixed splits' if way.kernel == Kernel.PIECES else 'no splits'}"
+    return f"{loop}, {_cuts(way.params)}"
+
+
+def _loop(rows: int, kernel: Kernel = Kernel.MAIN_LOOP) -> str:
+    kind = "MFMA" if built_for() != ("sm90a",) else "wide" if rows == 64 else "narrow"
+    return f"{'lockstep' if kernel == Kernel.LOCKSTEP else kind} loop of {rows} rows"
+
+
+def _cuts(params: MlaDecodeParams | SparseDecodeParams) -> str:
     parts = params.sharing.parts
     splits = "fixed splits" if params.cutting else "splits" if params.split else "no splits"
-    return f"{loop}, {parts} parts, {splits if parts > 1 else 'no splits'}"
+    return f"{parts} parts, {splits if parts > 1 else 'no splits'}"
 
 
 def run(params: Params) -> None:

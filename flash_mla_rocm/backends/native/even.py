@@ -29,7 +29,7 @@ def evened(params: SparseDecodeParams) -> SparseDecodeParams:
         return params
     parts, request_cost = params.sharing
     requests = params.out.shape[0] * params.out.shape[1]
-    tiles = max(-(-sum(each.indices.shape[2] for each in params.selections) // TILE_TOKENS), 1)
+    tiles = listed_tiles(params)
     if params.cutting and params.cutting.pieces(tiles) == 2 and 2 * requests <= parts:
         # The same halves, and so the same bits, with no kernel to list them.
         return _in_pieces(params._replace(split=True, cutting=None), requests, tiles, 2)
@@ -51,5 +51,14 @@ def evened(params: SparseDecodeParams) -> SparseDecodeParams:
 def _in_pieces(
     params: SparseDecodeParams, requests: int, tiles: int, pieces: int
 ) -> SparseDecodeParams:
+    return params._replace(sharing=pieces_sharing(requests, tiles, pieces), plan=None)
+
+
+def pieces_sharing(requests: int, tiles: int, pieces: int) -> Sharing:
     # This cost rounds a query up to a whole number of shares.
-    return params._replace(sharing=Sharing(requests * pieces, -tiles % pieces), plan=None)
+    return Sharing(requests * pieces, -tiles % pieces)
+
+
+def listed_tiles(params: SparseDecodeParams) -> int:
+    """Of each query, if its lists have no lengths."""
+    return max(-(-sum(each.indices.shape[2] for each in params.selections) // TILE_TOKENS), 1)

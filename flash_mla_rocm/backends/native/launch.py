@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ... import timeline
-from ...device import hardware
 from ...formats import Cache, Packed
 from ...params import (
     MlaDecodeParams,
@@ -18,9 +17,9 @@ from ...params import (
     Selection,
     SparseDecodeParams,
     SparsePrefillParams,
-    sharing,
 )
-from .even import evened, unsplit_if_short
+from .even import unsplit_if_short
+from .ways import Kernel, Way, sparse_way
 
 VALUE_WIDTH = 512
 _DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float8_e4m3fn: 2, torch.float8_e4m3fnuz: 3}
@@ -123,11 +122,9 @@ class Launch:
             self._extension.mla_decode(struct, self.stream)
             if target is not params.out:
                 params.out.copy_(target)
-        elif isinstance(params, SparseDecodeParams):
-            self._sparse(evened(params), self._extension.block_rows(params.out.shape[2]), None)
-        elif isinstance(params, SparsePrefillParams):
-            rows = prefill_rows(self._extension, params)
-            self._sparse(_as_decode(params), rows, params.max_logits)
+        elif isinstance(params, SparseDecodeParams | SparsePrefillParams):
+            logits = params.max_logits if isinstance(params, SparsePrefillParams) else None
+            self._sparse(sparse_way(self._extension, params), logits)
         else:
             assert isinstance(params, ScheduleParams)
             lengths, cut, plan, num_splits = params
@@ -174,10 +171,14 @@ class Launch:
         )
         return target, struct
 
-    def _sparse(self, params: SparseDecodeParams, rows: int, max_logits: Tensor | None) -> None:
+    def _sparse(self, way: Way, max_logits: Tensor | None) -> None:
+        params, rows, kernel, pieces, dealt = way
         q, selections, sink, scale, _, _, _, out, lse, _ = params
         b, s_q, h_q, _ = out.shape
         target, results = self.results(out, lse)
+        shared, scratch = self._sharing(params, b * s_q * pieces, rows, -(-h_q // rows))
+        if kernel == Kernel.PIECES:
+            scratch = self._scratch(lse, self._extension.piece_scratch_bytes(b * pieces * rows))
         struct = (
             (*self.types(q, out), s_q, 1, h_q, scale, *self._query(q, None), *results),
             (None, None, 0.0, vector(sink), 0 if max_logits is None else max_logits.data_ptr()),
@@ -185,8 +186,7 @@ class Launch:
             _selection(selections[0]),
             _selection(selections[1]) if len(selections) > 1 else None,
             timeline.struct(),
-            rows,
-            *self._sharing(params, b * s_q, rows, -(-h_q // rows)),
+            *(rows, kernel, dealt, shared, scratch),
         )
         self._extension.sparse(struct, self.stream)
         if target is not out:
@@ -228,20 +228,8 @@ class Launch:
             size = self._extension.scratch_bytes(rows, heads, cut.parts)
         else:
             return struct, 0
-        self._held.append(params.lse.new_empty(size // 4))
-        return struct, self._held[-1].data_ptr()
+        return struct, self._scratch(params.lse, size)
 
-
-def prefill_rows(extension: Any, params: SparsePrefillParams) -> int:
-    """The heads that a block takes."""
-    plain = params.selection.cache.format.name in HALF_FORMATS
-    return int((extension.prefill_block_rows if plain else extension.block_rows)(params.q.shape[1]))
-
-
-def _as_decode(params: SparsePrefillParams) -> SparseDecodeParams:
-    """Prefill over one cache head is the decode of a batch of single queries, never split."""
-    q, selection, sink, scale, out, _, lse = params
-    cut = sharing(q.shape[1], 1, hardware(q.device).processors)
-    return SparseDecodeParams(
-        q[:, None], (selection,), sink, scale, cut, None, False, out[:, None], lse[..., None]
-    )
+    def _scratch(self, float32: Tensor, size: int) -> int:
+        self._held.append(float32.new_empty(size // 4))
+        return self._held[-1].data_ptr()

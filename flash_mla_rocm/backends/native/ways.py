@@ -1,0 +1,97 @@
+"""The way in which a sparse call runs: its kernel, the heads of a block, and its cuts."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from ... import timeline
+from ...device import hardware
+from ...formats import Packed
+from ...params import SparseDecodeParams, SparsePrefillParams, sharing
+from . import loops
+from .even import evened, listed_tiles
+
+_MOST_TILES = 2**29  # of a call whose shares are counted in 32 bits, with its queries' costs
+_MOST_PIECES = 2048  # of a prefill, at up to 32 KiB of scratch each
+_PIECE_COST, _FOLD_COST = 0.5, 2  # estimates, in tiles
+_FEWEST_DEALT = 16  # queries of a part, beside which the start of one more block costs little
+
+
+class Kernel(IntEnum):
+    """SparseKernel of csrc/params.h."""
+
+    MAIN_LOOP = 0
+    LOCKSTEP = 1
+    FOLDED = 2
+    PIECES = 3
+
+
+class Way(NamedTuple):
+    params: SparseDecodeParams
+    rows: int
+    kernel: Kernel = Kernel.MAIN_LOOP
+    pieces: int = 1  # the requests that each query makes
+    dealt: int = 0  # as in SparseParams of csrc/params.h
+
+
+def sparse_way(extension: Any, params: SparseDecodeParams | SparsePrefillParams) -> Way:
+    if isinstance(params, SparsePrefillParams):
+        return _prefill(extension, _as_decode(params))
+    rows = extension.block_rows(params.out.shape[2])
+    if extension.ARCH != "sm90a" or not (choice := _choose_loop(params, rows)):
+        return Way(evened(params), rows)
+    params = params._replace(sharing=choice.sharing, plan=None, split=choice.split)
+    return Way(
+        params, choice.loop.rows, Kernel.LOCKSTEP if choice.loop.lockstep else Kernel.MAIN_LOOP
+    )
+
+
+def _choose_loop(params: SparseDecodeParams, rows: int) -> loops.Choice | None:
+    """None where the bits must not depend on the batch, or the usual loop is the one."""
+    format = params.selections[0].cache.format
+    b, s_q, heads, _ = params.out.shape
+    queries, tiles = b * s_q, listed_tiles(params)
+    if not params.split or not isinstance(format, Packed) or queries * tiles > _MOST_TILES:
+        return None
+    shape = loops.Shape(format.name, heads, queries, tiles, hardware(params.out.device).processors)
+    if all(each.lengths is None for each in params.selections):
+        return loops.quickest(shape)
+    return loops.surely_quicker(shape, rows)
+
+
+def _prefill(extension: Any, params: SparseDecodeParams) -> Way:
+    queries, _, heads, _ = params.out.shape
+    if extension.ARCH != "sm90a" or isinstance(params.selections[0].cache.format, Packed):
+        return Way(params, extension.block_rows(heads))
+    if heads > 16:  # tokens mostly come from L2, and then 32 rows are slower than 64
+        return _dealt(Way(params, 64))
+
+    rows, parts, tiles = 8 if heads <= 8 else 16, params.sharing.parts, listed_tiles(params)
+    piece_tiles = extension.folded_tiles(rows)
+    pieces = -(-tiles // piece_tiles)
+    whole = -(-queries // parts) * tiles
+    by_pieces = -(-queries * pieces // parts) * (piece_tiles + _PIECE_COST) + _FOLD_COST
+    if by_pieces < whole and queries * pieces <= _MOST_PIECES:
+        return Way(params, rows, Kernel.PIECES, pieces)
+    return _dealt(Way(params, rows, Kernel.FOLDED))
+
+
+def _dealt(way: Way) -> Way:
+    """SMs differ in speed by a percent or two, so the odd queries should go to the quickest.
+
+    A timeline keeps the fixed shares, since its buffer is sized for one block to an SM.
+    """
+    params = way.params
+    each, odd = divmod(len(params.out), params.sharing.parts)
+    if each < _FEWEST_DEALT or params.selections[0].lengths is not None or timeline.struct():
+        return way
+    cut = params.sharing._replace(parts=params.sharing.parts + odd)
+    return way._replace(params=params._replace(sharing=cut), dealt=each)
+
+
+def _as_decode(params: SparsePrefillParams) -> SparseDecodeParams:
+    """Prefill over one cache head is the decode of a batch of single queries, with no plan."""
+    q, selection, sink, scale, out, _, lse = params
+    cut = sharing(q.shape[1], 1, hardware(q.device).processors)
+    return SparseDecodeParams(
+        q[:, None], (selection,), sink, scale, cut, None, False, out[:, None], lse[..., None]
+    )
