@@ -145,7 +145,7 @@ class SparseDecodeParams(NamedTuple):
 
 
 class SparsePrefillParams(NamedTuple):
-    """Sparse prefill, whose bits must not depend on the batch. A cache without pages has pages of 1."""
+    """Sparse prefill, always batch-invariant. A cache without pages has a page size of 1."""
 
     q: Tensor  # 16-bit [s_q, h_q, d]
     selection: Selection

@@ -47,6 +47,15 @@ def test_every_tile_is_recorded_once_and_results_keep_their_bits(hopper, make, h
     assert tiles_by_query(buffer) == {query: -(-n // 64) for query, n in enumerate(LENGTHS)}
 
 
+def test_the_lockstep_loop_and_the_pieces_of_a_prefill(hopper):
+    buffer = new_buffer(hopper)
+    decode = any_call.sparse_call(hopper, [3000] * 3, "v32", h_q=8)
+    for call in (decode, any_call.prefill_call(hopper, [3000] * 3, h_q=8)):
+        with mla.record_timeline(buffer):
+            call.check()
+        assert tiles_by_query(buffer) == {0: 47, 1: 47, 2: 47}
+
+
 def test_the_pieces_of_a_batch_invariant_call_name_their_request(hopper):
     call, buffer = any_call.dense_call(hopper, [5, 3000, 64]), new_buffer(hopper)
     with mla.record_timeline(buffer):

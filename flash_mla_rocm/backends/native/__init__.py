@@ -130,6 +130,7 @@ def describe(params: Params) -> str:
     if isinstance(params, MlaDecodeParams):
         rows = params.out.shape[2] * launch.most_queries(params) // params.cache.data.shape[2]
         return f"{_loop(_extension.block_rows(rows))}, {_cuts(unsplit_if_short(params))}"
+    assert isinstance(params, SparseDecodeParams | SparsePrefillParams)
     way = sparse_way(_extension, params)
     loop = _loop(way.rows, way.kernel)
     if isinstance(params, SparsePrefillParams):
