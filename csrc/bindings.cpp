@@ -77,7 +77,7 @@ void read(py::handle source, ScheduleParams& p) {
 
 void read(py::handle source, MlaDecodeParams& p) {
   read_fields(source, p.q, p.options, p.format, p.cache, p.table, p.lengths, p.ragged, p.causal,
-              p.timeline, p.sharing, p.scratch);
+              p.timeline, p.block_rows, p.sharing, p.scratch);
 }
 
 void read(py::handle source, Selection& s) {

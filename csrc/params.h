@@ -123,6 +123,7 @@ struct MlaDecodeParams {
   Ragged ragged;
   bool causal;
   Timeline timeline;
+  int block_rows;  // it selects the main loop
   Sharing sharing;
   std::byte* scratch;  // scratch_bytes() of it, or null if no request is split
 };
@@ -203,7 +204,7 @@ struct PagedAttentionParams {
   std::byte* scratch;  // paged_scratch_bytes() of it, or null if no request may be split
 };
 
-// The query rows that one block takes, out of `rows` per cache head. It selects the main loop.
+// The query rows that one block usually takes, out of `rows` per cache head.
 constexpr int block_rows(int rows) { return rows <= 16 ? 16 : rows <= 32 ? 32 : 64; }
 
 // The tiles of a piece of a sparse prefill in blocks of `rows`. More rows make a fold dearer.

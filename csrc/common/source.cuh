@@ -61,7 +61,8 @@ struct LoopArguments {
   }
 
   explicit LoopArguments(const MlaDecodeParams& p)
-      : LoopArguments(p, RowGrid(p.q.queries * p.q.group, p.q.group, p.q.cache_heads)) {}
+      : LoopArguments(p,
+                      RowGrid(p.q.queries * p.q.group, p.q.group, p.q.cache_heads, p.block_rows)) {}
 
   explicit LoopArguments(const SparseParams& p)
       : LoopArguments(p, RowGrid(p.q.group, p.q.group, 1, p.block_rows)) {

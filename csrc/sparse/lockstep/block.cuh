@@ -50,11 +50,13 @@ FMLA_DEVICE void sync_team() { sync_threads<1, kTeamThreads>(); }
 
 // Signals between the team and the weigher. The first two go by the tile.
 enum Signal { kScored = 3, kWeighed = 5, kNormalised = 7 };
-FMLA_DEVICE void give(Signal signal, uint32_t tile = 0) {
-  arrive_at<kTeamThreads + kGroupThreads>(signal + tile % 2);
-}
 FMLA_DEVICE void await(Signal signal, uint32_t tile = 0) {
   sync_threads_at<kTeamThreads + kGroupThreads>(signal + tile % 2);
+}
+FMLA_DEVICE void give(Signal signal, uint32_t tile = 0) {
+  // In the build for racecheck, which does not see that this arrival orders the scores.
+  if (kWarpArrivals > 1 && signal == kScored) return await(signal, tile);
+  arrive_at<kTeamThreads + kGroupThreads>(signal + tile % 2);
 }
 
 // The team's first warp prepares the barriers while the feeder looks for its first tokens.

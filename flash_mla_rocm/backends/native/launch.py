@@ -18,8 +18,7 @@ from ...params import (
     SparseDecodeParams,
     SparsePrefillParams,
 )
-from .even import unsplit_if_short
-from .ways import Kernel, Way, sparse_way
+from .ways import Kernel, Way, dense_way, sparse_way
 
 VALUE_WIDTH = 512
 _DTYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float8_e4m3fn: 2, torch.float8_e4m3fnuz: 3}
@@ -157,6 +156,7 @@ class Launch:
             starts = ragged.query_starts.data_ptr(), ragged.page_starts.data_ptr(), s_q
             s_q = ragged.max_queries
         target, results = self.results(out, lse)
+        shared, rows = dense_way(self._extension, params)
         struct = (
             (*self.types(q, out), s_q, h_kv, h_q // h_kv, scale, *self._query(q, q_pe), *results),
             (vector(q_scale), vector(k_scale), cap, None, 0),
@@ -167,7 +167,8 @@ class Launch:
             starts,
             causal,
             timeline.struct(),
-            *self._sharing(unsplit_if_short(params), lengths.shape[0], s_q * h_q // h_kv, h_kv),
+            rows,
+            *self._sharing(shared, len(lengths), rows, h_kv * -(-s_q * h_q // (h_kv * rows))),
         )
         return target, struct
 
@@ -217,15 +218,15 @@ class Launch:
         return target, (rows, (lse.data_ptr(), batch, query, head))
 
     def _sharing(
-        self, params: MlaDecodeParams | SparseDecodeParams, requests: int, rows: int, heads: int
+        self, params: MlaDecodeParams | SparseDecodeParams, requests: int, rows: int, blocks: int
     ) -> tuple[Struct, int]:
-        """The struct, and the scratch that it needs for `rows` of each of the cache's `heads`."""
+        """The struct, and the scratch that it needs for parts of so many `blocks` of `rows`."""
         cut, plan, cutting = params.sharing, params.plan, params.cutting
         struct = requests, *cut, params.split, 0 if plan is None else plan.data_ptr(), cutting
         if cutting and cutting.most > 1:
-            size = self._extension.cutting_scratch_bytes(rows, heads, struct)
+            size = self._extension.cutting_scratch_bytes(rows, blocks, struct)
         elif params.split and cut.parts > 1:
-            size = self._extension.scratch_bytes(rows, heads, cut.parts)
+            size = self._extension.scratch_bytes(rows, blocks, cut.parts)
         else:
             return struct, 0
         return struct, self._scratch(params.lse, size)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from ... import timeline
 from ...device import hardware
 from ...formats import Packed
-from ...params import SparseDecodeParams, SparsePrefillParams, sharing
+from ...params import MlaDecodeParams, SparseDecodeParams, SparsePrefillParams, sharing
 from . import loops
-from .even import evened, listed_tiles
+from .even import evened, listed_tiles, unsplit_if_short
 
 _MOST_TILES = 2**29  # of a call whose shares are counted in 32 bits, with its queries' costs
 _MOST_PIECES = 2048  # of a prefill, at up to 32 KiB of scratch each
@@ -31,6 +31,13 @@ class Way(NamedTuple):
     kernel: Kernel = Kernel.MAIN_LOOP
     pieces: int = 1  # the requests that each query makes
     dealt: int = 0  # as in SparseParams of csrc/params.h
+
+
+def dense_way(extension: Any, params: MlaDecodeParams) -> tuple[MlaDecodeParams, int]:
+    """The call with the cuts that it gets, and the rows of a block."""
+    s_q = params.ragged.max_queries if params.ragged else params.out.shape[1]
+    rows = s_q * params.out.shape[2] // params.cache.data.shape[2]
+    return unsplit_if_short(params), extension.block_rows(rows)
 
 
 def sparse_way(extension: Any, params: SparseDecodeParams | SparsePrefillParams) -> Way:
