@@ -13,6 +13,7 @@ from flash_mla_rocm.device import CDNA, hardware
 
 from . import triton_sample
 from .cdna import gpu as emulated
+from .loops import usual_blocks
 
 pytest.register_assert_rewrite(
     "tests.accuracy",
@@ -103,7 +104,7 @@ def _forced(name):
     if name == "native" and not (has_native_gpu() or EMULATED):
         pytest.skip("needs a Hopper or CDNA GPU")
     on_gpu = HAS_GPU and name != "reference"
-    with use_backend(name):
+    with use_backend(name), usual_blocks():
         yield Backend(name, torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
 
 

@@ -19,8 +19,8 @@ from flash_mla_rocm import use_backend
 from . import any_call
 from .execution import short_pieces
 from .garbage import with_garbage
+from .loops import LINE, LOOPS, forced, usual_blocks
 from .quantized_cases import NATIVE_KINDS
-from .sparse_loops import LINE, LOOPS, forced
 from .storage import HALVES, PACKED
 
 LENGTHS = [330, 0, 70]  # enough tiles to reuse every stage of a ring
@@ -155,7 +155,7 @@ def main(words):
     if not torch.cuda.is_available():
         sys.exit("error: there is no GPU")
     torch.set_num_threads(1)
-    with use_backend("native"):
+    with use_backend("native"), usual_blocks():
         for name, recipe in chosen.items():
             print(name, flush=True)
             launch(recipe, torch.device("cuda"))

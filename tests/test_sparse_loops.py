@@ -18,8 +18,8 @@ from flash_mla_rocm.backends.native.ways import Kernel, sparse_way
 from . import test_sparse_values as values
 from .cases import each, each_dtype, one_row_plan
 from .layouts import guarded
+from .loops import EVEN, LINE, LOOPS, WHOLE, forced
 from .sparse_cases import Prefill, make_sparse
-from .sparse_loops import EVEN, LINE, LOOPS, WHOLE, forced
 from .test_sparse_values import each_packed
 
 

@@ -18,7 +18,7 @@
 namespace fmla {
 namespace {
 
-constexpr int kThreads = 256, kMostWays = kThreads / 8;
+constexpr int kUsualThreads = 256, kProcessorThreads = 512;
 constexpr int kRowVectors = kValueWidth / 8;
 
 // Eight channels of a piece, as float16 numbers times a unit.
@@ -64,6 +64,7 @@ struct Helper {
 template <class Element>
 struct LatentPieces {
   using Stored = StoredFor<Element>;
+  static constexpr int kThreads = kUsualThreads;
   const Results& r;
   SplitRecord record;
   Place place;
@@ -115,6 +116,13 @@ struct LatentPieces {
   }
 };
 
+// On Hopper, twice the blocks of half the size merge pieces of 64 rows sooner.
+template <class Element>
+struct WidePieces : LatentPieces<Element> {
+  using LatentPieces<Element>::LatentPieces;
+  static constexpr int kThreads = kUsualThreads / 2;
+};
+
 // Under a listing, every slot has a share of its request's merge. Slots lie as blocks do, with a
 // piece's number in place of a part.
 template <class Element>
@@ -137,6 +145,7 @@ struct ListedPieces : LatentPieces<Element> {
 template <class Element>
 struct ItemPieces {
   using Stored = StoredFor<Element>;
+  static constexpr int kThreads = kUsualThreads;
   const ItemResults& r;
   ItemRecord record;
 
@@ -199,6 +208,7 @@ FMLA_DEVICE void fold_lanes(int columns, RunningSoftmax& softmax, float (&sums)[
 }
 
 // What the threads of a block have summed. A count known in advance puts all loads in flight.
+template <int kThreads>
 struct Posted {
   float4 sums[2][kThreads];
   float2 statistics[kThreads];
@@ -227,8 +237,9 @@ struct Posted {
 };
 
 // Folds the threads that are `columns` apart into the first `columns`.
+template <int kThreads>
 FMLA_DEVICE void fold_ways(int columns, bool again, RunningSoftmax& softmax, float (&sums)[8]) {
-  __shared__ Posted posted;
+  __shared__ Posted<kThreads> posted;
   if (columns == kThreads) return;
   if (columns < kWarpSize) fold_lanes(columns, softmax, sums);
   if (again) __syncthreads();  // the last run's have been read
@@ -237,9 +248,9 @@ FMLA_DEVICE void fold_ways(int columns, bool again, RunningSoftmax& softmax, flo
   posted.statistics[threadIdx.x] = {softmax.max, softmax.sum};
   __syncthreads();
   if (threadIdx.x >= columns) return;
-  if (columns <= kWarpSize) return posted.add_to<kThreads / kWarpSize - 1>(softmax, sums);
-  if (columns == kThreads / 2) return posted.add_to<1>(softmax, sums);
-  posted.add_to<3>(softmax, sums);
+  if (columns <= kWarpSize) return posted.template add_to<kThreads / kWarpSize - 1>(softmax, sums);
+  if (columns == kThreads / 2) return posted.template add_to<1>(softmax, sums);
+  posted.template add_to<3>(softmax, sums);
 }
 
 // One thread's pieces: `way`, and every `ways`-th after it. It has kPieces x kVectors loads in
@@ -286,6 +297,7 @@ FMLA_DEVICE void add_pieces(const Pieces& from, int block_row, int column, int w
 // With several vectors to a thread, kPieces is all the pieces.
 template <class Element, int kPieces, int kVectors, class Pieces>
 FMLA_DEVICE void merge(const Pieces& from) {
+  constexpr int kThreads = Pieces::kThreads, kMostWays = kThreads / 8;
   const Helper helper = from.helper();
   const int pieces = from.record.splits, row_columns = from.row_vectors() / kVectors;
   const int all_columns = from.rows() * row_columns;
@@ -306,7 +318,7 @@ FMLA_DEVICE void merge(const Pieces& from) {
     float sums[kVectors][8] = {};
     if (row.live) add_pieces<kPieces>(from, block_row, column, way, 1 << way_bits, softmax, sums);
     const float sink = row.live ? element_or(from.sink(), row.head, -kInfinity) : 0;
-    if constexpr (kVectors == 1) fold_ways(columns, run > helper.index, softmax, sums[0]);
+    if constexpr (kVectors == 1) fold_ways<kThreads>(columns, run > helper.index, softmax, sums[0]);
 
     if (way > 0 || !row.live) continue;
     const float normaliser = softmax.normaliser(sink);
@@ -323,7 +335,8 @@ FMLA_DEVICE void end_after_previous_kernel() {
 }
 
 template <class Element, class Pieces, class Arguments>
-__global__ void __launch_bounds__(kThreads, 2) combine_kernel(const Arguments results) {
+__global__ void __launch_bounds__(Pieces::kThreads, kProcessorThreads / Pieces::kThreads)
+    combine_kernel(const Arguments results) {
   let_next_kernel_start();
   const Pieces from(results);
   if (from.record.splits > 2) {
@@ -341,7 +354,8 @@ struct ListedResults {
 
 // How many slots are in use only the device knows, so a few blocks take turns at them.
 template <class Element>
-__global__ void __launch_bounds__(kThreads, 2) listed_combine_kernel(const ListedResults args) {
+__global__ void __launch_bounds__(kUsualThreads, 2)
+    listed_combine_kernel(const ListedResults args) {
   let_next_kernel_start();
   using Stored = typename ListedPieces<Element>::Stored;
   const Divisor& blocks = args.results.grid.blocks_per_part;
@@ -364,6 +378,27 @@ __global__ void __launch_bounds__(kThreads, 2) listed_combine_kernel(const Liste
   end_after_previous_kernel();
 }
 
+template <class Pieces, class Element>
+void launch_pieces(const Results& results, int blocks, int threads_each, Stream stream) {
+  launch<combine_kernel<Element, Pieces, Results>>(
+      {.grid = dim3(blocks, threads_each / Pieces::kThreads), .threads = Pieces::kThreads}, results,
+      stream);
+}
+
+template <class Element>
+void launch_latent(const Results& results, const Sharing& sharing, Stream stream) {
+  const int rows = results.grid.rows_per_block;
+  const int blocks = sharing.parts * results.grid.blocks_per_part.value;
+#ifndef __HIP__
+  if (rows == 64)
+    return launch_pieces<WidePieces<Element>, Element>(results, blocks, kProcessorThreads, stream);
+#endif
+  // Many pieces of few rows have helpers to spare, and idle blocks delay the others.
+  const bool spare = rows <= 16 && sharing.parts / 8 >= sharing.requests;
+  launch_pieces<LatentPieces<Element>, Element>(results, blocks,
+                                                spare ? kUsualThreads : kProcessorThreads, stream);
+}
+
 }  // namespace
 
 size_t scratch_bytes(int rows, int cache_heads, int parts) {
@@ -377,7 +412,7 @@ size_t cutting_scratch_bytes(int rows, int cache_heads, const Sharing& sharing) 
 
 void launch_combine(const Results& results, const Listing& listing, int blocks, Stream stream) {
   // Two to a processor. An odd count spreads the slots that have most to do.
-  const LaunchShape shape{.grid = dim3(2 * blocks - 1), .threads = kThreads};
+  const LaunchShape shape{.grid = dim3(2 * blocks - 1), .threads = kUsualThreads};
   if (results.q.out_dtype == Dtype::kBfloat16) {
     launch<listed_combine_kernel<Bfloat16>>(shape, ListedResults{results, listing}, stream);
   } else {
@@ -385,21 +420,18 @@ void launch_combine(const Results& results, const Listing& listing, int blocks, 
   }
 }
 
-void launch_combine(const Results& results, int blocks, Stream stream) {
-  const LaunchShape shape{.grid = dim3(blocks, 2), .threads = kThreads};
-  if (results.q.out_dtype == Dtype::kBfloat16) {
-    launch<combine_kernel<Bfloat16, LatentPieces<Bfloat16>, Results>>(shape, results, stream);
-  } else {
-    launch<combine_kernel<Float16, LatentPieces<Float16>, Results>>(shape, results, stream);
-  }
+void launch_combine(const Results& results, const Sharing& sharing, Stream stream) {
+  if (results.q.out_dtype == Dtype::kBfloat16)
+    return launch_latent<Bfloat16>(results, sharing, stream);
+  launch_latent<Float16>(results, sharing, stream);
 }
 
 void launch_combine(const ItemResults& results, bool busy, Stream stream) {
   const int vectors = results.slot_rows * results.row_vectors.value;
-  int runs = (vectors - 1) / (kThreads * Floats::kInFlightOfTwo) + 1;
+  int runs = (vectors - 1) / (kUsualThreads * Floats::kInFlightOfTwo) + 1;
   if (busy) runs = std::min(runs, 2);  // more would start in waves, and delay the next kernel
   if (results.cutting.most) runs = (results.parts - 1) / results.record_count + 1;
-  const LaunchShape shape{.grid = dim3(results.record_count, runs), .threads = kThreads};
+  const LaunchShape shape{.grid = dim3(results.record_count, runs), .threads = kUsualThreads};
   if (results.q.out_dtype == Dtype::kBfloat16) {
     launch<combine_kernel<Bfloat16, ItemPieces<Bfloat16>, ItemResults>>(shape, results, stream);
   } else {

@@ -119,6 +119,6 @@ struct Results {
   Partials partials;
 };
 
-void launch_combine(const Results& results, int blocks, Stream stream);
+void launch_combine(const Results& results, const Sharing& sharing, Stream stream);
 
 }  // namespace fmla

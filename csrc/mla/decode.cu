@@ -7,8 +7,8 @@ namespace fmla {
 
 void launch_mla_decode(const MlaDecodeParams& params, Stream stream) {
   LoopArguments<PagedTokens> args(params);
-  // Tokens that are read once or twice should not push the partial results out of L2.
-  if (args.results.grid.blocks_per_head.value <= 2) args.policy = L2Policy::kEvictFirst;
+  // Tokens that few blocks read should not push the partial results out of L2.
+  if (params.q.queries * params.q.group <= 128) args.policy = L2Policy::kEvictFirst;
   launch_listed(args, stream, [&] {
     if (params.format != Format::kPlain) return launch_encoded_decode(args, stream);
     launch_plain(args, stream);

@@ -40,11 +40,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class Shape>
 void launch_shape(const Arguments& args, Stream stream) {
-  const int blocks = args.blocks();
   launch<lockstep_kernel<Shape>>(
-      {.grid = dim3(blocks), .threads = kThreads, .shared_bytes = sizeof(Memory<Shape>)}, args,
-      stream);
-  if (args.results.partials.records) launch_combine(args.results, blocks, stream);
+      {.grid = dim3(args.blocks()), .threads = kThreads, .shared_bytes = sizeof(Memory<Shape>)},
+      args, stream);
+  if (args.results.partials.records) launch_combine(args.results, args.sharing, stream);
 }
 
 template <class Storage, int kRows>

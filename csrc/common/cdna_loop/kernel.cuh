@@ -236,7 +236,7 @@ void launch_loop(const LoopArguments<Source>& args, Stream stream) {
     launch<attention_kernel<Storage, kRows, Source>>(
         {.grid = dim3(args.blocks()), .threads = kBlockThreads}, args, stream);
   });
-  if (args.results.partials.records) launch_combine(args.results, args.blocks(), stream);
+  if (args.results.partials.records) launch_combine(args.results, args.sharing, stream);
 }
 
 template <class Storage, class Source>

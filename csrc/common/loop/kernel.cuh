@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         wait_for_previous_kernel();
         memory.recorder.begin(args.timeline);
       });
-      if constexpr (Source::kMayGuess && Loop::kRows < 64)
+      if constexpr (Source::kMayGuess && (Loop::kRows < 64 || !Loop::Storage::kEncoded))
         prefetch_first_tokens(args, memory, own_tokens);
     }
     sync_warp();
@@ -87,11 +87,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 template <class Loop, class Source>
 void launch_loop(const LoopArguments<Source>& args, Stream stream) {
-  const int blocks = args.blocks();
-  launch<attention_kernel<Loop, Source>>(
-      {.grid = dim3(blocks), .threads = kBlockThreads, .shared_bytes = sizeof(BlockMemory<Loop>)},
-      args, stream);
-  if (args.results.partials.records) launch_combine(args.results, blocks, stream);
+  launch<attention_kernel<Loop, Source>>({.grid = dim3(args.blocks()),
+                                          .threads = kBlockThreads,
+                                          .shared_bytes = sizeof(BlockMemory<Loop>)},
+                                         args, stream);
+  if (args.results.partials.records) launch_combine(args.results, args.sharing, stream);
 }
 
 template <class Storage, int kRows>

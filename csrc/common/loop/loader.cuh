@@ -30,6 +30,7 @@ class Loader : Walker<Loop, Source> {
       }
 
       this->template wait_for_stage<kUpper>();
+      pace<kUpper>();
       int box_bytes = load_tokens<kUpper>(token, present);
       this->template hand_over_copies<kUpper>(box_bytes);
 
@@ -38,6 +39,7 @@ class Loader : Walker<Loop, Source> {
       if (kEarly && more) next = this->take(memory_.ring.note(lower_.count + 1), next_present);
 
       this->template wait_for_stage<kLower>();
+      pace<kLower>();
       box_bytes = load_tokens<kLower>(token, present);
       if (Loop::kQueriesInRing && begins && lower_.count > 0) {
         this->wait_for_query_buffer(request);
@@ -67,6 +69,21 @@ class Loader : Walker<Loop, Source> {
       rows.prefetch();
     } else {
       load_queries<kLower>(rows, memory_.buffers.lower_queries[buffer]);
+    }
+  }
+
+  // One tile in flight keeps the memory busy, and more make the SMs' shares of it uneven. The wide
+  // loop waits only for its first tile, after which the products set the pace.
+  template <Half kHalf>
+  FMLA_DEVICE void pace() {
+    if constexpr (Source::kMayPrefill) {
+      return;  // its tokens mostly come from L2
+    } else if constexpr (Loop::kRows < 64) {
+      const auto next = this->template cursor<kHalf>();
+      if (lower_.count > 0)
+        memory_.ring.filled[kHalf][next.previous_stage()].wait(next.previous_phase());
+    } else if (kHalf == kUpper && lower_.count == 1) {
+      memory_.ring.filled[kLower][0].wait(0);
     }
   }
 

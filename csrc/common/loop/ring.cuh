@@ -115,6 +115,7 @@ struct Cursor {
   FMLA_DEVICE int stage() const { return count % kLap; }
   FMLA_DEVICE int previous_stage() const { return min((count - 1) % kLap, kStages - 1u); }
   FMLA_DEVICE int phase() const { return count / kLap % 2; }
+  FMLA_DEVICE int previous_phase() const { return (count - 1) / kLap % 2; }
   FMLA_DEVICE void advance() { count += stage() == kStages - 1 ? kLap - kStages + 1 : 1; }
 };
 
@@ -134,6 +135,16 @@ FMLA_DEVICE void announce(Barrier& landed, int engine_bytes) {
   landed.arrive_after_copies();
   sync_warp();
   if (elect_lane()) landed.arrive_expecting(engine_bytes);
+}
+
+// Holds back the copies of the tile at `next` until the tile so many `back` has landed. A tile and
+// a half in flight keep the memory busy. With more, a block's last tiles land together, and then
+// all wait for their products.
+template <int kStages>
+FMLA_DEVICE void pace(const Barrier (&filled)[kStages], Cursor<kStages> next, uint32_t back) {
+  static_assert(Cursor<kStages>::kLap == kStages);
+  const Cursor<kStages> earlier{next.count - back};
+  if (next.count >= back) filled[earlier.stage()].wait(earlier.phase());
 }
 
 // Indexed by the upper stage, except that `filled` and `drained` go by each half's own.

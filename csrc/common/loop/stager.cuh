@@ -25,7 +25,12 @@ class Stager : protected Walker<Loop, Source> {
       const Token token = this->take(memory_.ring.note(lower_.count), present);
       if (this->more() && this->request_ != request) this->query_rows(this->request_).prefetch();
       this->template wait_for_stage<kUpper>();
-      if constexpr (Loop::kRows < 64) pace();
+      if constexpr (Loop::kRows < 64) {
+        // A long stream of boxes does need two tiles.
+        const bool patient =
+            warp_ >= kGroupWarps / 2 && (!Source::kMayHaveBoxes || upper_.count < 4);
+        pace(memory_.ring.filled[kUpper], upper_, patient ? 1 : 2);
+      }
       this->template hand_over_copies<kUpper>(
           load(memory_.stages[upper_.stage()].tokens, token, present));
     }
@@ -49,14 +54,6 @@ class Stager : protected Walker<Loop, Source> {
   }
 
  private:
-  // Two tiles in flight keep the memory busy. More only delay the first, which the scorer awaits.
-  FMLA_DEVICE void pace() const {
-    constexpr uint32_t kAhead = 2;
-    if (upper_.count < kAhead) return;
-    const decltype(upper_) earlier{upper_.count - kAhead};
-    memory_.ring.filled[kUpper][earlier.stage()].wait(earlier.phase());
-  }
-
   FMLA_DEVICE int load(const UpperSlab<kTileTokens>& slab, const Token& token, uint32_t present) {
     if (present == kAllLanes && args_.source.boxes) {
       const Barrier& landed = this->template filled<kUpper>();

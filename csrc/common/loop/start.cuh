@@ -140,11 +140,12 @@ FMLA_DEVICE Beginning likely_beginning(const LoopArguments<Source>& args, BlockM
 }
 
 // A value warpgroup has nothing to do yet, and asks for the first tokens before the loader can.
-// That pays only with few rows, and where the copy engine is not needed for every token.
+// That pays only with few rows in all, and where the copy engine is not needed for every token.
 template <class Loop, class Source>
 FMLA_DEVICE void prefetch_first_tokens(const LoopArguments<Source>& args, BlockMemory<Loop>& memory,
                                        uint32_t own_tokens) {
   constexpr int kEach = kTileTokens / kGroupWarps;
+  if (args.results.q.queries * args.results.q.group > 64) return;
   const auto [cut, length] = likely_beginning(args, memory, own_tokens);
   const uint32_t index = static_cast<uint32_t>(cut.tile) * kTileTokens +
                          threadIdx.x / kWarpSize % kGroupWarps * kEach + lane_id();

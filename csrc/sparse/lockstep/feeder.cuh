@@ -14,11 +14,12 @@ class Feeder {
         memory_(memory),
         next_(share.begin),
         end_(share.end),
+        is_long_(share.length > kStages),
         warp_(warp_id() % kGroupWarps) {}
 
   FMLA_DEVICE void run() {
+    prefetch();
     const Position first = advance();
-    prefetch(first);
     wait_for_previous_kernel();
     Entry entry = read(first);
     wait_for_barriers();
@@ -27,7 +28,7 @@ class Feeder {
       const Token token =
           args_.source.lists[entry.in_extra].locate(entry.index < entry.length ? entry.slot : -1);
       entry = read(next);  // behind the copies, it would wait until they had landed
-      copy(token, cursor);
+      copy(token, cursor, !entry.in_share);
     }
   }
 
@@ -47,28 +48,33 @@ class Feeder {
   };
 
   FMLA_DEVICE Position advance() {
-    const int token = next_.tile * kTileTokens + warp_ * kWarpTokens + lane_id() % kWarpTokens;
+    const Position position = position_in(next_.tile);
+    if (++next_.tile == query_tiles(args_)) next_ = {next_.request + 1, 0};
+    return position;
+  }
+
+  // Within the request of the next tile.
+  FMLA_DEVICE Position position_in(int tile) const {
+    const int token = tile * kTileTokens + warp_ * kWarpTokens + lane_id() % kWarpTokens;
     const int in_main = args_.source.lists[0].selection.topk;
     const bool in_share = is_before(next_, end_), in_extra = token >= in_main;
     const SelectedTokens::List& list = args_.source.lists[in_extra];
     const Request request = args_.source.request(next_.request);
     const int index = in_extra ? token - in_main : token;
     const int32_t* const entry = list.entry(list.row(request), index);
-    if (++next_.tile == query_tiles(args_)) next_ = {next_.request + 1, 0};
     return {in_share, in_extra, request.batch, index,
             in_share && index < list.selection.topk ? entry : nullptr};
   }
 
-  // While the kernel before is ending. It may still change the list, so this is only a hint.
-  FMLA_DEVICE void prefetch(const Position& at) const {
-    constexpr int kLine = 128, kLines = 3;  // for each of a token's two lanes
-    const Token token =
-        args_.source.lists[at.in_extra].locate(at.entry ? load_early(*at.entry) : -1);
-#pragma unroll
-    for (int i = 0; i < kLines; ++i) {
-      const int byte = (lane_id() / kWarpTokens * kLines + i) * kLine;
-      if (token.present) prefetch_line(token.address + min(byte, Storage::kBytes - 1));
-    }
+  // The first tile, or two of a long share, while the kernel before is ending. That may still
+  // change the list, so this is only a hint.
+  FMLA_DEVICE void prefetch() const {
+    const int ahead = lane_id() / kWarpTokens;
+    const Position at = position_in(next_.tile + ahead);
+    const bool wanted = at.entry && (is_long_ || !ahead);
+    const Token token = args_.source.lists[at.in_extra].locate(wanted ? load_early(*at.entry) : -1);
+    if (token.present && reinterpret_cast<uintptr_t>(token.address) % 16 == 0)
+      prefetch_bytes(token.address, Storage::kBytes, args_.policy);
     sync_warp();
   }
 
@@ -83,14 +89,13 @@ class Feeder {
     return entry;
   }
 
-  FMLA_DEVICE void copy(const Token& token, Cursor<kStages> cursor) {
+  FMLA_DEVICE void copy(const Token& token, Cursor<kStages> cursor, bool last) {
     const int stage = cursor.stage();
     const uint32_t present = lanes_where(token.present);
     const uint32_t rows = memory_.tiles[stage].address(warp_ * kWarpTokens);
     memory_.drained[stage].wait(cursor.phase() ^ 1);
-    // Two tiles in flight keep the memory busy. More only delay the first.
-    const Cursor<kStages> earlier{cursor.count - 2};
-    if (cursor.count >= 2) memory_.filled[earlier.stage()].wait(earlier.phase());
+    const bool patient = last ? cursor.count >= 2 : warp_ >= kGroupWarps / 2;
+    pace(memory_.filled, cursor, patient ? 1 : 2);
 
     Barrier& landed = memory_.filled[stage];
     gather_scales<Storage>(rows, token);
@@ -104,6 +109,7 @@ class Feeder {
   Memory<Shape>& memory_;
   Cut next_;
   const Cut end_;
+  const bool is_long_;
   const int warp_;
 };
 

@@ -20,9 +20,8 @@ from ...params import (
     SparsePrefillParams,
 )
 from . import launch, paged
-from .even import unsplit_if_short
 from .launch import HALF_FORMATS
-from .ways import Kernel, sparse_way
+from .ways import Kernel, dense_way, sparse_way
 
 
 class Target(NamedTuple):
@@ -128,8 +127,8 @@ def describe(params: Params) -> str:
     if isinstance(params, ScheduleParams):
         return f"scheduler, {params.sharing.parts} parts"
     if isinstance(params, MlaDecodeParams):
-        rows = params.out.shape[2] * launch.most_queries(params) // params.cache.data.shape[2]
-        return f"{_loop(_extension.block_rows(rows))}, {_cuts(unsplit_if_short(params))}"
+        shared, rows = dense_way(_extension, params)
+        return f"{_loop(rows)}, {_cuts(shared)}"
     assert isinstance(params, SparseDecodeParams | SparsePrefillParams)
     way = sparse_way(_extension, params)
     loop = _loop(way.rows, way.kernel)

@@ -16,9 +16,13 @@ def _too_short_to_split(requests: int, tiles: int, parts: int) -> bool:
     return tiles <= _FEW_TILES and tiles - max(requests * tiles / parts, 1) < 2
 
 
+def table_tiles(params: MlaDecodeParams) -> int:
+    """The most that a request can have."""
+    return -(-params.block_table.shape[1] * params.cache.data.shape[1] // TILE_TOKENS)
+
+
 def unsplit_if_short(params: MlaDecodeParams) -> MlaDecodeParams:
-    tiles = -(-params.block_table.shape[1] * params.cache.data.shape[1] // TILE_TOKENS)
-    if _too_short_to_split(len(params.lengths), tiles, params.sharing.parts):
+    if _too_short_to_split(len(params.lengths), table_tiles(params), params.sharing.parts):
         return params._replace(split=False)
     return params
 

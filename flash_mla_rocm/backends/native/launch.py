@@ -41,10 +41,6 @@ def rows_of(tensor: Tensor, piece: int) -> Struct | None:
     return pointer, first, second, third
 
 
-def most_queries(params: MlaDecodeParams) -> int:
-    return params.ragged.max_queries if params.ragged else params.out.shape[1]
-
-
 def vector(tensor: Tensor | None) -> Struct | None:
     return None if tensor is None else (tensor.data_ptr(), int(tensor.shape[0] > 1))
 

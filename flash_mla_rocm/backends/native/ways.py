@@ -1,4 +1,4 @@
-"""The way in which a sparse call runs: its kernel, the heads of a block, and its cuts."""
+"""The way in which an MLA call runs: its kernel, the rows of a block, and its cuts."""
 
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from ... import timeline
 from ...device import hardware
 from ...formats import Packed
-from ...params import MlaDecodeParams, SparseDecodeParams, SparsePrefillParams, sharing
+from ...params import MlaDecodeParams, Sharing, SparseDecodeParams, SparsePrefillParams, sharing
 from . import loops
-from .even import evened, listed_tiles, unsplit_if_short
+from .even import evened, listed_tiles, table_tiles, unsplit_if_short
 
+_UNPLANNED = 32  # requests, up to which Hopper's kernels never read the plan
 _MOST_TILES = 2**29  # of a call whose shares are counted in 32 bits, with its queries' costs
 _MOST_PIECES = 2048  # of a prefill, at up to 32 KiB of scratch each
 _PIECE_COST, _FOLD_COST = 0.5, 2  # estimates, in tiles
@@ -37,7 +38,23 @@ def dense_way(extension: Any, params: MlaDecodeParams) -> tuple[MlaDecodeParams,
     """The call with the cuts that it gets, and the rows of a block."""
     s_q = params.ragged.max_queries if params.ragged else params.out.shape[1]
     rows = s_q * params.out.shape[2] // params.cache.data.shape[2]
-    return unsplit_if_short(params), extension.block_rows(rows)
+    block = extension.block_rows(rows)
+    if extension.ARCH == "sm90a" and params.split and len(params.lengths) <= _UNPLANNED:
+        params, block = _narrowed(params, rows, block)
+    return unsplit_if_short(params), block
+
+
+def _narrowed(params: MlaDecodeParams, rows: int, usual: int) -> tuple[MlaDecodeParams, int]:
+    """Narrower blocks start and end sooner, which pays if the table leaves each a few tiles."""
+    processors = hardware(params.out.device).processors
+    for block in (each for each in (16, 32, 64) if each <= usual):
+        readers = -(-rows // block)  # of a token
+        parts = processors // (readers * params.cache.data.shape[2])
+        cost = sharing(block, 1, processors).request_cost
+        units = len(params.lengths) * (table_tiles(params) + cost)
+        if units <= parts * (4 if readers <= 4 else 2):
+            return params._replace(sharing=Sharing(min(parts, units), cost)), block
+    return params, usual
 
 
 def sparse_way(extension: Any, params: SparseDecodeParams | SparsePrefillParams) -> Way:
