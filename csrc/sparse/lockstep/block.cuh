@@ -54,8 +54,6 @@ FMLA_DEVICE void await(Signal signal, uint32_t tile = 0) {
   sync_threads_at<kTeamThreads + kGroupThreads>(signal + tile % 2);
 }
 FMLA_DEVICE void give(Signal signal, uint32_t tile = 0) {
-  // In the build for racecheck, which does not see that this arrival orders the scores.
-  if (kWarpArrivals > 1 && signal == kScored) return await(signal, tile);
   arrive_at<kTeamThreads + kGroupThreads>(signal + tile % 2);
 }
 
