@@ -84,10 +84,11 @@ struct LatentPieces {
   FMLA_DEVICE int row_vectors() const { return kRowVectors; }
   FMLA_DEVICE int row_of(uint32_t vector) const { return vector / kRowVectors; }
 
-  // A run can be longer than a block of 8 rows.
   FMLA_DEVICE Row row(int index) const {
     Row row = r.grid.row(place, record.request, index);
-    row.live &= index < rows();
+#ifndef __HIP__
+    row.live &= index < rows();  // a run can be longer than Hopper's blocks of 8 rows
+#endif
     return row;
   }
 
