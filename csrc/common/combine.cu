@@ -23,9 +23,16 @@ constexpr int kRowVectors = kValueWidth / 8;
 
 // Eight channels of a piece, as float16 numbers times a unit.
 struct Halves {
-  static constexpr int kInFlight = 10, kInFlightOfTwo = 4;
+  static constexpr int kInFlight = 9, kInFlightOfTwo = 4;
   uint4 pairs;
   float unit;
+
+  struct Address {
+    const uint4* pairs;
+    const float* unit;
+
+    FMLA_DEVICE Halves load() const { return {*pairs, *unit}; }
+  };
 
   FMLA_DEVICE void add_to(float (&sums)[8], float weight) const {
     const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
@@ -40,6 +47,12 @@ struct Halves {
 struct alignas(16) Floats {
   static constexpr int kInFlight = 4, kInFlightOfTwo = 2;
   float values[8];
+
+  struct Address {
+    const Floats* values;
+
+    FMLA_DEVICE Floats load() const { return *values; }
+  };
 
   FMLA_DEVICE void add_to(float (&sums)[8], float weight) const {
 #pragma unroll
@@ -104,15 +117,15 @@ struct LatentPieces {
            rows();
   }
 
-  FMLA_DEVICE float lse(uint32_t row) const { return r.partials.lse[row]; }
+  FMLA_DEVICE const float* lse(uint32_t row) const { return r.partials.lse + row; }
 
-  FMLA_DEVICE Stored load(uint32_t row, uint32_t vector) const {
+  FMLA_DEVICE typename Stored::Address address(uint32_t row, uint32_t vector) const {
     const Partials& p = r.partials;
     if constexpr (std::is_same_v<Stored, Halves>) {
-      return {reinterpret_cast<const uint4*>(p.out)[row * kRowVectors + vector],
-              p.units[row * Partials::kRowUnits + p.unit_of(8 * vector)]};
+      return {settled(reinterpret_cast<const uint4*>(p.out) + (row * kRowVectors + vector)),
+              p.units + (row * Partials::kRowUnits + p.unit_of(8 * vector))};
     } else {
-      return reinterpret_cast<const Floats*>(p.out)[row * kRowVectors + vector];
+      return {settled(reinterpret_cast<const Floats*>(p.out) + (row * kRowVectors + vector))};
     }
   }
 };
@@ -174,14 +187,14 @@ struct ItemPieces {
     return (r.cutting.most ? at : Partials::slot(at, piece == 0)) * r.slot_rows;
   }
 
-  FMLA_DEVICE float lse(uint32_t row) const { return r.piece_lse[row]; }
+  FMLA_DEVICE const float* lse(uint32_t row) const { return r.piece_lse + row; }
 
-  FMLA_DEVICE Stored load(uint32_t row, uint32_t vector) const {
+  FMLA_DEVICE typename Stored::Address address(uint32_t row, uint32_t vector) const {
     const uint32_t at = row * row_vectors() + vector;
     if constexpr (std::is_same_v<Stored, Halves>) {
-      return {reinterpret_cast<const uint4*>(r.pieces)[at], r.piece_units[row]};
+      return {settled(reinterpret_cast<const uint4*>(r.pieces) + at), r.piece_units + row};
     } else {
-      return reinterpret_cast<const Floats*>(r.pieces)[at];
+      return {settled(reinterpret_cast<const Floats*>(r.pieces) + at)};
     }
   }
 };
@@ -255,28 +268,38 @@ FMLA_DEVICE void fold_ways(int columns, bool again, RunningSoftmax& softmax, flo
 }
 
 // One thread's pieces: `way`, and every `ways`-th after it. It has kPieces x kVectors loads in
-// flight. Ways that have a piece fewer load the last one again, so that no load is conditional.
+// flight. Ways that have fewer pieces load the last one again, so that there is only one branch.
 template <int kPieces, int kVectors, class Pieces>
 FMLA_DEVICE void add_pieces(const Pieces& from, int block_row, int column, int way, int ways,
                             RunningSoftmax& softmax, float (&sums)[kVectors][8]) {
+  constexpr int kFew = 5;
   const int pieces = from.record.splits, row_columns = from.row_vectors() / kVectors;
   const uint32_t step = from.first_row(2) - from.first_row(1);
   const uint32_t origin = from.first_row(1) - step + block_row;  // of all pieces but the first
   const uint32_t first = from.first_row(0) + block_row;
 #pragma unroll 1
   for (int batch = 0; batch < pieces; batch += ways * kPieces) {
-    wait_for_previous_kernel();
-    const auto is_over = [&](int i) { return i > 1 && batch + i * ways >= pieces; };
+    const auto is_over = [&](int i) { return i == kFew && batch + i * ways >= pieces; };
+    const float* lse_addresses[kPieces];
+    typename Pieces::Stored::Address addresses[kPieces][kVectors];
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const int piece = min(batch + i * ways + way, pieces - 1);
+      const uint32_t at = i == 0 && piece == 0 ? first : origin + piece * step;
+      lse_addresses[i] = from.lse(at);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v)
+        addresses[i][v] = from.address(at, column + v * row_columns);
+    }
+    wait_for_previous_kernel_only_now();
     float lse[kPieces], highest = -kInfinity;
     typename Pieces::Stored values[kPieces][kVectors];
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       if (is_over(i)) break;
-      const int piece = min(batch + i * ways + way, pieces - 1);
-      const uint32_t at = i == 0 && piece == 0 ? first : origin + piece * step;
-      lse[i] = from.lse(at);
+      lse[i] = *lse_addresses[i];
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) values[i][v] = from.load(at, column + v * row_columns);
+      for (int v = 0; v < kVectors; ++v) values[i][v] = addresses[i][v].load();
     }
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
@@ -314,7 +337,7 @@ FMLA_DEVICE void merge(const Pieces& from) {
     const uint32_t item = run * columns + (threadIdx.x & (columns - 1));
     const int block_row = from.row_of(item * kVectors), column = item - block_row * row_columns;
     const Row row = from.row(block_row);
-    uint4* const out = reinterpret_cast<uint4*>(row.in(from.r.q.out)) + column;
+    uint4* const out = settled(reinterpret_cast<uint4*>(row.in(from.r.q.out)) + column);
     RunningSoftmax softmax;
     float sums[kVectors][8] = {};
     if (row.live) add_pieces<kPieces>(from, block_row, column, way, 1 << way_bits, softmax, sums);

@@ -29,8 +29,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     return Team<Shape>(args, memory).run(place, share);
   }
   set_registers<kLaunched, 72>();
-  if (warp_id() >= kTeamWarps + kGroupWarps) return Weigher<Shape>(args, memory).run(place, share);
-  Feeder<Shape>(args, memory, share).run();
+  Feeder<Shape> feeder(args, memory, share);
+  if (warp_id() >= kTeamWarps + kGroupWarps) {
+    feeder.prefetch();
+    return Weigher<Shape>(args, memory).run(place, share);
+  }
+  feeder.run();
   if (threadIdx.x == kTeamThreads) {
     if (args.results.partials.records)
       record_split(args, share, [&](int) { return query_tiles(args); });

@@ -68,7 +68,12 @@ FMLA_DEVICE void sync_threads() {
 
 // The kernels of a stream never overlap, and loads take neither hints nor a policy at run time.
 FMLA_DEVICE void wait_for_previous_kernel() {}
+FMLA_DEVICE void wait_for_previous_kernel_only_now() {}
 FMLA_DEVICE void let_next_kernel_start() {}
+template <class T>
+FMLA_DEVICE T* settled(T* address) {
+  return address;
+}
 template <class T>
 FMLA_DEVICE T load_early(const T& source) {
   return source;

@@ -99,6 +99,7 @@ class Accumulator {
     const auto ready = [&](float unit_change) {
       ring_.weighted[upper_.stage()].wait(upper_.phase());
       scale(output, ring_.decay[upper_.stage()], unit_change);
+      fence_for_async_units();  // of the weights, since the scorer has less time for it
       const Half turn = Loop::kLowerFirst ? half_ : kLower;
       if (Loop::kTakesTurns || turn == kUpper)
         ring_.turn[turn][upper_.stage()].wait(upper_.phase());
@@ -202,14 +203,16 @@ class Accumulator {
     }
   }
 
-  // Padding rows are stored too: there is room, and the combine never reads them.
   template <class Result, class T>
   FMLA_DEVICE void store_piece(Output& output, const Destination& destination) const {
     T* const rows = reinterpret_cast<T*>(results_.partials.out) +
                     destination.slot * Loop::kRows * kValueWidth + first_channel();
+    constexpr bool kWithPadding = Loop::kDirect && !Loop::kFp8Scores;  // spares a register
+    const int live = results_.q.queries * results_.q.group - memory_.place.first_row;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      output.template store<Result>(r, rows + Layout::row(r) * kValueWidth, true);
+      const int row = Layout::row(r);
+      output.template store<Result>(r, rows + row * kValueWidth, kWithPadding || row < live);
     }
   }
 

@@ -47,11 +47,12 @@ struct Direct : NarrowLayout<Storage_, kRows_> {
 
   class Scores : public Layout::Scores {
    public:
-    template <class Issued>
+    template <class Issued, class Meanwhile>
     FMLA_DEVICE void compute(Buffers& buffers, Stage& stage, Format format, Dtype dtype,
-                             Issued issued) {
-      with_code<Storage>(
-          format, [&]<class Code>(Code) { compute_as<Code>(buffers, stage, dtype, issued); });
+                             Issued issued, Meanwhile meanwhile) {
+      with_code<Storage>(format, [&]<class Code>(Code) {
+        compute_as<Code>(buffers, stage, dtype, [&] { issued(), meanwhile(); });
+      });
     }
 
    private:

@@ -47,15 +47,15 @@ struct Fp8 : Fp8Layout<Storage_, kRows_> {
   class Scores : public std::conditional_t<kWide, WideLayout::ScoresOf<Storage>,
                                            typename NarrowLayout<Storage, kRows>::Scores> {
    public:
-    template <class Issued>
-    FMLA_DEVICE void compute(Buffers& buffers, Stage& stage, Format, Dtype, Issued issued) {
+    template <class Issued, class Meanwhile>
+    FMLA_DEVICE void compute(Buffers& buffers, Stage& stage, Format, Dtype, Issued issued,
+                             Meanwhile meanwhile) {
       const AlongChannels queries = buffers.queries.along_channels(),
                           keys = stage.tokens.along_channels();
-      fence_for_async_units();
       if constexpr (kWide) {
-        sum_in_turn(queries, keys, issued);
+        sum_in_turn(queries, keys, issued, meanwhile);
       } else {
-        sum_together(keys, queries, issued);
+        sum_together(keys, queries, [&] { issued(), meanwhile(); });
       }
     }
 
@@ -77,8 +77,9 @@ struct Fp8 : Fp8Layout<Storage_, kRows_> {
     }
 
     // 64 rows leave registers for only two of them at a time.
-    template <class Issued>
-    FMLA_DEVICE void sum_in_turn(AlongChannels queries, AlongChannels keys, Issued issued) {
+    template <class Issued, class Meanwhile>
+    FMLA_DEVICE void sum_in_turn(AlongChannels queries, AlongChannels keys, Issued issued,
+                                 Meanwhile meanwhile) {
       auto& total = this->sums();
       float parts[2][32];
       const auto issue = [&](float (&d)[32], int sum) {
@@ -101,6 +102,7 @@ struct Fp8 : Fp8Layout<Storage_, kRows_> {
         issue(parts[sum % 2], sum);
         commit_products();
         if (sum == 1) continue;
+        if (sum == 2) meanwhile();  // the first wait is the longest
         if (sum == kSums - 1) issued();
         wait_products<1>(total, parts[(sum - 1) % 2]);
         add(parts[(sum - 1) % 2]);

@@ -54,6 +54,9 @@ class Loader : Walker<Loop, Source> {
   }
 
  private:
+  // A prefill of few rows has a Source of its own, which folds.
+  static constexpr bool kMayPrefill = Source::kMayPrefill && (Loop::kRows == 64 || Source::kFolds);
+
   FMLA_DEVICE void begin_segment(int request) {
     if (lower_.count == 0) {  // the scorer fetches these queries
       if constexpr (Loop::kQueriesInRing) this->template hand_over_copies<kUpper>(0);
@@ -76,12 +79,10 @@ class Loader : Walker<Loop, Source> {
   // loop waits only for its first tile, after which the products set the pace.
   template <Half kHalf>
   FMLA_DEVICE void pace() {
-    if constexpr (Source::kMayPrefill) {
+    if constexpr (kMayPrefill) {
       return;  // its tokens mostly come from L2
     } else if constexpr (Loop::kRows < 64) {
-      const auto next = this->template cursor<kHalf>();
-      if (lower_.count > 0)
-        memory_.ring.filled[kHalf][next.previous_stage()].wait(next.previous_phase());
+      fmla::pace(memory_.ring.filled[kHalf], this->template cursor<kHalf>(), true);
     } else if (kHalf == kUpper && lower_.count == 1) {
       memory_.ring.filled[kLower][0].wait(0);
     }
@@ -90,7 +91,7 @@ class Loader : Walker<Loop, Source> {
   // A prefill reads its tokens many times and its queries once, so those should leave L2 first.
   template <Half kHalf, class Target>
   FMLA_DEVICE void load_queries(const QueryRows<Loop>& rows, const Target& slab) const {
-    if constexpr (Source::kMayPrefill) {
+    if constexpr (kMayPrefill) {
       rows.template load<kHalf>(slab, L2Policy::kEvictFirst);
     } else {
       rows.template load<kHalf>(slab);

@@ -17,12 +17,6 @@ struct NarrowLayout {
   static constexpr int kChunks = Storage::kChunks, kRows = kRows_;
   static constexpr bool kQueriesInRing = false, kFp8Scores = false;
 
-  template <int kQueryBuffers>
-  struct BuffersOf {
-    LowerSlab<kRows> lower_queries[kQueryBuffers];
-    UpperSlab<kRows> upper_queries[kQueryBuffers];
-  };
-
   // [row][warp]: a row's tokens are spread over the four warps.
   struct Exchange {
     float4 maxima[kRows], sums[kRows];
@@ -156,18 +150,21 @@ struct NarrowLayout {
   };
 };
 
-template <class Storage_, int kRows_>
+// With kTurns, P V waits for its turn as in the wide loop. That pays where tokens come from L2.
+template <class Storage_, int kRows_, bool kTurns = false>
 struct Narrow : NarrowLayout<Storage_, kRows_> {
   using Layout = NarrowLayout<Storage_, kRows_>;
   using Storage = Storage_;
   using typename Layout::Element;
   static constexpr int kUpperStages = kRows_ <= 16 ? 3 : 2, kQueryBuffers = 2;  // as room allows
-  static constexpr bool kTakesTurns = kRows_ == 16;  // its products most nearly fill the time
+  static constexpr bool kTakesTurns = kTurns;
   static constexpr bool kDirect = false, kLowerFirst = kUpperStages > kLowerStages;
   static constexpr int kLoaderRegisters = 128, kScoreRegisters = 128, kValueRegisters = 128;
   using Stages = SlabStages<kUpperStages>;
 
-  struct Buffers : Layout::template BuffersOf<kQueryBuffers> {
+  struct Buffers {
+    LowerSlab<kRows_> lower_queries[kQueryBuffers];
+    UpperSlab<kRows_> upper_queries[kQueryBuffers];
     FoldFactors folds[kUpperStages][kRows_];  // only for a Source that folds
   };
 

@@ -113,15 +113,9 @@ struct Cursor {
   uint32_t count = 0;
 
   FMLA_DEVICE int stage() const { return count % kLap; }
-  FMLA_DEVICE int previous_stage() const { return min((count - 1) % kLap, kStages - 1u); }
   FMLA_DEVICE int phase() const { return count / kLap % 2; }
-  FMLA_DEVICE int previous_phase() const { return (count - 1) / kLap % 2; }
   FMLA_DEVICE void advance() { count += stage() == kStages - 1 ? kLap - kStages + 1 : 1; }
-};
-
-// The power of two that a tile's values count, and the last tile's over it.
-struct Units {
-  float unit, change;
+  FMLA_DEVICE Cursor previous() const { return {count - (stage() == 0 ? kLap - kStages + 1 : 1)}; }
 };
 
 // Notes are indexed by the lower cursor's count, and written before their tile has a stage.
@@ -137,14 +131,13 @@ FMLA_DEVICE void announce(Barrier& landed, int engine_bytes) {
   if (elect_lane()) landed.arrive_expecting(engine_bytes);
 }
 
-// Holds back the copies of the tile at `next` until the tile so many `back` has landed. A tile and
-// a half in flight keep the memory busy. With more, a block's last tiles land together, and then
-// all wait for their products.
+// Holds back the copies of the tile at `next` until the tile before has landed, or unless
+// `patient` the one before that. A tile and a half in flight keep the memory busy. With more, a
+// block's last tiles land together, and then all wait for their products.
 template <int kStages>
-FMLA_DEVICE void pace(const Barrier (&filled)[kStages], Cursor<kStages> next, uint32_t back) {
-  static_assert(Cursor<kStages>::kLap == kStages);
-  const Cursor<kStages> earlier{next.count - back};
-  if (next.count >= back) filled[earlier.stage()].wait(earlier.phase());
+FMLA_DEVICE void pace(const Barrier* filled, Cursor<kStages> next, bool patient) {
+  const Cursor<kStages> earlier = patient ? next.previous() : next.previous().previous();
+  if (next.count > !patient) filled[earlier.stage()].wait(earlier.phase());
 }
 
 // Indexed by the upper stage, except that `filled` and `drained` go by each half's own.

@@ -58,7 +58,6 @@ class Scorer {
       if (results_.options.cap > 0) apply_cap(factors);
       if (!plain) scale_and_mask(note, factors, softmax);
       const float value_unit = weigh(note, factors, softmax, last);
-      fence_for_async_units();
       ring_.weighted[upper_.stage()].arrive_for_warp();
       ends = last || (Source::kFolds && ++tiles == folded_tiles(Loop::kRows));
       if (ends) {
@@ -129,7 +128,7 @@ class Scorer {
   // Lets the value warps start on the previous tile.
   FMLA_DEVICE void give_turn(bool owed) {
     if constexpr (Loop::kTakesTurns) {
-      ring_.turn[kLower][upper_.previous_stage()].arrive_if(owed && lane_id() == 0);
+      ring_.turn[kLower][upper_.previous().stage()].arrive_if(owed && lane_id() == 0);
     }
   }
 
@@ -138,45 +137,48 @@ class Scorer {
     if constexpr (Loop::kTakesTurns) ring_.turn[kLower][upper_.stage()].arrive_if(lane_id() == 0);
   }
 
-  // Calls `meanwhile` when the last product has been issued.
+  // Calls `meanwhile` when there are products to wait for.
   template <class Meanwhile>
   FMLA_DEVICE void score_tile(int segment, bool turn_owed, Meanwhile meanwhile) {
-    const auto issued = [&] { give_turn(turn_owed), meanwhile(); };
+    const auto issued = [&] { give_turn(turn_owed); };
     if constexpr (Loop::kDirect) {
-      await(ring_.filled[kUpper][upper_.stage()], upper_.phase(), turn_owed);
+      await<kUpper>(upper_, turn_owed);
       scores_.compute(memory_.buffers, memory_.stages[upper_.stage()], args_.format,
-                      results_.q.dtype, issued);
+                      results_.q.dtype, issued, meanwhile);
     } else {
       // In the order in which the loader hands them over.
       constexpr Half kFirst = kEncoded ? kLower : kUpper;
       score_half<kFirst, true>(segment, turn_owed);
       score_half<kFirst == kLower ? kUpper : kLower, false>(segment, turn_owed);
-      issued();
+      issued(), meanwhile();
       scores_.wait();
     }
   }
 
-  // While memory is the limit, holding the values back would only keep their stage longer.
-  FMLA_DEVICE void await(const Barrier& filled, int phase, bool& turn_owed) {
+  template <Half kHalf, class Position>
+  FMLA_DEVICE void await(Position tile, bool& turn_owed) {
+    if (arrived_[kHalf]) return;
+    const Barrier& filled = ring_.filled[kHalf][tile.stage()];
     if constexpr (Loop::kTakesTurns) {
-      const bool late = !filled.has_completed(phase);
+      // While memory is the limit, holding the values back would only keep their stage longer.
+      const bool late = !filled.has_completed(tile.phase());
       give_turn(turn_owed && late);
       turn_owed = turn_owed && !late;
     }
-    filled.wait(phase);
+    filled.wait(tile.phase());
+    fence_keys();
+  }
+
+  // Unless they are widened in registers, the tensor cores read them where they lie.
+  static FMLA_DEVICE void fence_keys() {
+    if constexpr (!Loop::kDirect || Loop::kFp8Scores) fence_for_async_units();
   }
 
   template <Half kHalf, bool kFirst>
   FMLA_DEVICE void score_half(int segment, bool& turn_owed) {
-    const int stage = kHalf == kUpper ? upper_.stage() : lower_.stage();
-    if (!arrived_[kHalf]) {
-      await(ring_.filled[kHalf][stage], kHalf == kUpper ? upper_.phase() : lower_.phase(),
-            turn_owed);
-      fence_for_async_units();
-    }
-
-    const AlongChannels keys = kHalf == kUpper ? memory_.upper[stage].along_channels()
-                                               : memory_.lower[stage].along_channels();
+    kHalf == kUpper ? await<kHalf>(upper_, turn_owed) : await<kHalf>(lower_, turn_owed);
+    const AlongChannels keys = kHalf == kUpper ? memory_.upper[upper_.stage()].along_channels()
+                                               : memory_.lower[lower_.stage()].along_channels();
     if constexpr (kFirst) pin(scores_.sums());
     begin_products();
     constexpr int kSteps = chunks_of(kHalf, Loop::kChunks) * kChunkSteps;
@@ -186,16 +188,17 @@ class Scorer {
     commit_products();
   }
 
-  // Halves of the next tile that are in already need no wait, and share this tile's fence.
+  // Halves of the next tile that are in already need no wait. Their fence goes ahead of this tile's
+  // weights, behind which it would take three times as long.
   FMLA_DEVICE void look_ahead(bool last) {
-    auto upper = upper_;
-    auto lower = lower_;
-    upper.advance(), lower.advance();
-    const bool tile_is_next = !(Loop::kQueriesInRing && last);
-    arrived_[kUpper] =
-        any_lane(ring_.filled[kUpper][upper.stage()].has_completed(upper.phase())) && tile_is_next;
-    arrived_[kLower] =
-        any_lane(ring_.filled[kLower][lower.stage()].has_completed(lower.phase())) && tile_is_next;
+    const auto look = [&](Half half, auto tile) {
+      tile.advance();
+      arrived_[half] = any_lane(ring_.filled[half][tile.stage()].has_completed(tile.phase())) &&
+                       !(Loop::kQueriesInRing && last);
+    };
+    look(kUpper, upper_);
+    if constexpr (!Loop::kDirect) look(kLower, lower_);
+    fence_keys();
   }
 
   // What takes each row's sums to scores in base 2. Returns whether that is all there is to do,
@@ -258,18 +261,18 @@ class Scorer {
       raise_maxima(factors, softmax, decay);
     }
 
-    Units units{1, 1};
-    if constexpr (kEncoded && !Loop::kDirect) units = {note.unit, note.unit_change};
+    constexpr bool kExpanded = kEncoded && !Loop::kDirect;
+    const float unit = kExpanded ? note.unit : 1, unit_change = kExpanded ? note.unit_change : 1;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      if (Scores::leads_rows()) ring_.decay[upper_.stage()][Loop::row(r)] = decay[r] * units.change;
+      if (Scores::leads_rows()) ring_.decay[upper_.stage()][Loop::row(r)] = decay[r] * unit_change;
     }
     if constexpr (!kWeighsFirst) exponentiate(factors, softmax, added);
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) softmax[r].sum += added[r];
-    if constexpr (!Loop::kDirect) look_ahead(last);
+    look_ahead(last);
     scores_.store_weights(memory_.weights(upper_.stage()));
-    return units.unit;
+    return unit;
   }
 
   FMLA_DEVICE void exponentiate(const float (&factors)[kThreadRows],

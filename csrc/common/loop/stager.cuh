@@ -25,12 +25,7 @@ class Stager : protected Walker<Loop, Source> {
       const Token token = this->take(memory_.ring.note(lower_.count), present);
       if (this->more() && this->request_ != request) this->query_rows(this->request_).prefetch();
       this->template wait_for_stage<kUpper>();
-      if constexpr (Loop::kRows < 64) {
-        // A long stream of boxes does need two tiles.
-        const bool patient =
-            warp_ >= kGroupWarps / 2 && (!Source::kMayHaveBoxes || upper_.count < 4);
-        pace(memory_.ring.filled[kUpper], upper_, patient ? 1 : 2);
-      }
+      pace();
       this->template hand_over_copies<kUpper>(
           load(memory_.stages[upper_.stage()].tokens, token, present));
     }
@@ -54,6 +49,18 @@ class Stager : protected Walker<Loop, Source> {
   }
 
  private:
+  // A long stream of boxes does need two tiles in flight. With 64 rows the products set the pace,
+  // once the first tiles have come one by one.
+  FMLA_DEVICE void pace() const {
+    const auto& filled = memory_.ring.filled[kUpper];
+    if constexpr (Loop::kRows < 64) {
+      const bool is_long = Source::kMayHaveBoxes && memory_.share.length > 2 * Loop::kUpperStages;
+      fmla::pace(filled, upper_, warp_ >= kGroupWarps / 2 && !is_long);
+    } else if (upper_.count < Loop::kUpperStages) {
+      fmla::pace(filled, upper_, true);
+    }
+  }
+
   FMLA_DEVICE int load(const UpperSlab<kTileTokens>& slab, const Token& token, uint32_t present) {
     if (present == kAllLanes && args_.source.boxes) {
       const Barrier& landed = this->template filled<kUpper>();

@@ -109,8 +109,12 @@ FMLA_DEVICE Share find_share(const LoopArguments<Source>& args, BlockMemory<Loop
 }
 
 struct Beginning {
-  Cut cut;
-  int length;  // of its request
+  Cut cut, end;  // of the share
+  int length;    // of its first request
+
+  FMLA_DEVICE int tiles() const {
+    return (end.request == cut.request ? end.tile : tiles_of(length)) - cut.tile;
+  }
 };
 
 // Where the block probably begins. It may be anywhere, or nowhere.
@@ -120,37 +124,47 @@ FMLA_DEVICE Beginning likely_beginning(const LoopArguments<Source>& args, BlockM
   if (!can_guess(args)) wait_for_previous_kernel();
   if (is_share_guessed(args)) {
     const auto [share, length] = guess_share(args, memory.place.part, own_tokens);
-    return {share.begin, share.segments() ? length : 0};
+    return {share.begin, share.end, share.segments() ? length : 0};
   }
-  Cut cut;
+  Cut cut, end;
   if (args.sharing.plan && args.sharing.requests > kWarpSize) {
-    cut = load_early(
-        *reinterpret_cast<const Cut*>(args.sharing.plan + memory.place.part * kPlanColumns));
+    const auto* const row =
+        reinterpret_cast<const Cut*>(args.sharing.plan + memory.place.part * kPlanColumns);
+    cut = load_early(row[0]), end = load_early(row[1]);
   } else {
     memory.wait_for_share();
     if (!memory.share.segments()) return {};
-    cut = memory.share.begin;
-    if (const ListedPiece* const pieces = args.listing.pieces) {
-      cut = {pieces[cut.request].request, pieces[cut.request].first_tile};
+    cut = memory.share.begin, end = memory.share.end;
+    if (args.listing.pieces) {
+      const ListedPiece piece = args.listing.pieces[cut.request];
+      cut = {piece.request, piece.first_tile}, end = {piece.request, piece.end_tile};
     }
   }
   if (cut.request < 0 || cut.request >= args.sharing.requests) return {};
-  return {cut, can_guess(args) ? args.source.checked(args.source.guess_tokens(cut.request))
-                               : args.source.length(cut.request)};
+  return {cut, end,
+          can_guess(args) ? args.source.checked(args.source.guess_tokens(cut.request))
+                          : args.source.length(cut.request)};
 }
 
-// A value warpgroup has nothing to do yet, and asks for the first tokens before the loader can.
-// That pays only with few rows in all, and where the copy engine is not needed for every token.
+// A value warpgroup has nothing to do yet, and asks for some tokens before the loader can. That
+// pays only with few rows in all, and where the copy engine is not needed for every token.
+//
+// L2 is hardly quicker than memory, which would stand idle while a whole tile came from L2. So the
+// tokens are runs from several tiles, and come while the rest of those keep the memory busy.
 template <class Loop, class Source>
 FMLA_DEVICE void prefetch_first_tokens(const LoopArguments<Source>& args, BlockMemory<Loop>& memory,
                                        uint32_t own_tokens) {
-  constexpr int kEach = kTileTokens / kGroupWarps;
+  constexpr int kRun = 4, kTileRuns = kTileTokens / kRun, kSpread = 4;
+  constexpr int kTiles = Loop::Storage::kEncoded ? 2 : 1;  // that the runs amount to
   if (args.results.q.queries * args.results.q.group > 64) return;
-  const auto [cut, length] = likely_beginning(args, memory, own_tokens);
-  const uint32_t index = static_cast<uint32_t>(cut.tile) * kTileTokens +
-                         threadIdx.x / kWarpSize % kGroupWarps * kEach + lane_id();
-  if (index >= max(length, 0) || lane_id() >= kEach) return;
-  const Segment segment = args.source.segment(cut.request, length);
+  const Beginning beginning = likely_beginning(args, memory, own_tokens);
+  const int tiles = min(max(beginning.tiles(), kTiles), kSpread * kTiles);
+  const uint32_t run = lane_id() / kRun * kGroupWarps + threadIdx.x / kWarpSize % kGroupWarps;
+  const uint32_t offset = run * tiles / kTiles * kRun + lane_id() % kRun;
+  const uint32_t index = static_cast<uint32_t>(beginning.cut.tile) * kTileTokens + offset;
+  if (run >= min(kTiles, beginning.tiles()) * kTileRuns || index >= max(beginning.length, 0))
+    return;
+  const Segment segment = args.source.segment(beginning.cut.request, beginning.length);
   const int entry = load_early(*args.source.entry(segment, index));
   const Token token = args.source.locate(segment, index, entry, memory.place.cache_head);
   if (token.present) prefetch_bytes(token.address, Loop::Storage::kBytes, args.policy);

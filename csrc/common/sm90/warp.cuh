@@ -143,6 +143,23 @@ FMLA_DEVICE void publish_to_next_kernel() {
   let_next_kernel_start();
 }
 
+// The assembler lifts a plain wait above the arithmetic before it, but not out of a loop, though
+// this one never repeats.
+FMLA_DEVICE void wait_for_previous_kernel_only_now() {
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 id; mov.u32 id, %smid; setp.eq.s32 p, id, -1;"
+      "  again: griddepcontrol.wait; @p bra again; }" ::
+          : "memory");
+}
+
+// The same address in global memory, worked out here and not where it is used.
+template <class T>
+FMLA_DEVICE T* settled(T* address) {
+  size_t bits = __cvta_generic_to_global(address);
+  asm volatile("" : "+l"(bits));
+  return static_cast<T*>(__cvta_global_to_generic(bits));
+}
+
 template <class T>
 FMLA_DEVICE T load_early(const T& source) {
   T value;

@@ -18,7 +18,6 @@ class Feeder {
         warp_(warp_id() % kGroupWarps) {}
 
   FMLA_DEVICE void run() {
-    prefetch();
     const Position first = advance();
     wait_for_previous_kernel();
     Entry entry = read(first);
@@ -30,6 +29,18 @@ class Feeder {
       entry = read(next);  // behind the copies, it would wait until they had landed
       copy(token, cursor, !entry.in_share);
     }
+  }
+
+  // The first tile, or two of a long share, while the kernel before is ending. That may still
+  // change the list, so this is only a hint.
+  FMLA_DEVICE void prefetch() const {
+    const int ahead = lane_id() / kWarpTokens;
+    const Position at = position_in(next_.tile + ahead);
+    const bool wanted = at.entry && (is_long_ || !ahead);
+    const Token token = args_.source.lists[at.in_extra].locate(wanted ? load_early(*at.entry) : -1);
+    if (token.present && reinterpret_cast<uintptr_t>(token.address) % 16 == 0)
+      prefetch_bytes(token.address, Storage::kBytes, args_.policy);
+    sync_warp();
   }
 
  private:
@@ -66,18 +77,6 @@ class Feeder {
             in_share && index < list.selection.topk ? entry : nullptr};
   }
 
-  // The first tile, or two of a long share, while the kernel before is ending. That may still
-  // change the list, so this is only a hint.
-  FMLA_DEVICE void prefetch() const {
-    const int ahead = lane_id() / kWarpTokens;
-    const Position at = position_in(next_.tile + ahead);
-    const bool wanted = at.entry && (is_long_ || !ahead);
-    const Token token = args_.source.lists[at.in_extra].locate(wanted ? load_early(*at.entry) : -1);
-    if (token.present && reinterpret_cast<uintptr_t>(token.address) % 16 == 0)
-      prefetch_bytes(token.address, Storage::kBytes, args_.policy);
-    sync_warp();
-  }
-
   // Neither load waits for the other, or is needed yet.
   FMLA_DEVICE Entry read(const Position& at) const {
     Entry entry{at.in_share, at.in_extra, at.index, INT_MAX, -1};
@@ -95,7 +94,7 @@ class Feeder {
     const uint32_t rows = memory_.tiles[stage].address(warp_ * kWarpTokens);
     memory_.drained[stage].wait(cursor.phase() ^ 1);
     const bool patient = last ? cursor.count >= 2 : warp_ >= kGroupWarps / 2;
-    pace(memory_.filled, cursor, patient ? 1 : 2);
+    pace(memory_.filled, cursor, patient);
 
     Barrier& landed = memory_.filled[stage];
     gather_scales<Storage>(rows, token);

@@ -38,19 +38,27 @@ class Team {
     announce_barriers();
   }
 
-  // Scores run a tile ahead of the values, so that the team does not wait for the weigher.
+  // Scores run a tile ahead of the values, so that the team does not wait for the weigher. But
+  // values go first while that tile is still on its way, which leaves less to do after the last.
   FMLA_DEVICE void attend(const Piece& piece) {
     Scores<Shape> scores(warp_);
     scores.load_queries(results_.q, piece.heads);
     Values<Shape> values(warp_);
+    const uint32_t end = cursor_.count + piece.tiles;
 #pragma unroll 1
-    for (int step = 0; step <= piece.tiles; ++step) {
-      if (step < piece.tiles) score(scores, {cursor_.count + (step > 0)});
-      if (step > 0) add(values), cursor_.advance();
+    for (Cursor<kStages> unscored = cursor_; cursor_.count != end;) {
+      const bool pending = unscored.count != cursor_.count;
+      if (!pending || (unscored.count != end && has_landed(unscored)))
+        score(scores, unscored), unscored.advance();
+      if (pending) add(values), cursor_.advance();
     }
     await(kNormalised);
     if (piece.slot == Partials::kWhole) return store_whole(values, piece.heads);
-    store_piece(values, piece.slot * Shape::kRows);
+    store_piece(values, piece.heads, piece.slot * Shape::kRows);
+  }
+
+  FMLA_DEVICE bool has_landed(Cursor<kStages> tile) const {
+    return any_lane(memory_.filled[tile.stage()].has_completed(tile.phase()));
   }
 
   FMLA_DEVICE void score(const Scores<Shape>& scores, Cursor<kStages> tile) const {
@@ -74,13 +82,13 @@ class Team {
     });
   }
 
-  // Padding rows are stored too: there is room, and the combine never reads them.
-  FMLA_DEVICE void store_piece(Values<Shape>& values, int first_row) const {
+  FMLA_DEVICE void store_piece(Values<Shape>& values, const Heads& heads, int first_row) const {
     using Stored = std::conditional_t<Shape::kBfloat16, uint16_t, float>;
     const Partials& partials = results_.partials;
     const auto target = [&](int index) {
       return Target<Stored>{
-          reinterpret_cast<Stored*>(partials.out) + (first_row + index) * kValueWidth, true};
+          reinterpret_cast<Stored*>(partials.out) + (first_row + index) * kValueWidth,
+          heads.row(index).live};
     };
     if constexpr (Shape::kBfloat16) {
       values.store_in_units(memory_, partials.units + first_row * Partials::kRowUnits, target);
