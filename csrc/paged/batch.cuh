@@ -77,10 +77,12 @@ struct Batch {
 
   // The page of a token within the sequence. A negative one is skipped; one past the cache is an
   // error.
+  template <bool kGuess = false>
   FMLA_DEVICE int page_of(const Sequence& s, int token) const {
     const uint32_t entry = page_size.quotient(token);
     if (!table.ids.data) return static_cast<int>(s.listed) + entry;
-    return table.ids.data[s.listed + entry * table.ids.column_stride];
+    const int32_t& page = table.ids.data[s.listed + entry * table.ids.column_stride];
+    return kGuess ? load_early(page) : page;
   }
 
   FMLA_DEVICE int place_of(int token) const {

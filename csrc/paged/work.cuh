@@ -140,6 +140,17 @@ struct Work {
     }
   }
 
+  // The part's tiles of the item that it begins in, as far as a hint needs them. It reads nothing.
+  FMLA_DEVICE Piece likely_first_piece(int part, const PartStart& start) const {
+    Piece piece = whole_item(start.sequence, start.head, start.first_row);
+    const Price& price = price_of(start.sequence);
+    const int tiles = piece.end_tile - piece.begin_tile;
+    const int64_t origin = start.position - part * start.share + price.item;
+    piece.end_tile = piece.begin_tile + tiles_before(start.share - origin, tiles, price.tile);
+    piece.begin_tile += tiles_before(-origin, tiles, price.tile);
+    return piece;
+  }
+
   // Tells the combine about the item that a part begins in the middle of. One thread calls it.
   FMLA_DEVICE void record_split(int part, const PartStart& start) const {
     if (!results.records || results.cutting.most) return;

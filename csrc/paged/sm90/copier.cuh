@@ -17,6 +17,7 @@ class Copier {
         filler_{arguments, memory} {}
 
   FMLA_DEVICE void run(int index) {
+    if constexpr (!Shape::Values::kAlongTokens) prefetch(index);
     filler_.stage.advance(index);
     int skipped = index;  // tiles of the next piece that come before this warp's first
     bool first = true;
@@ -46,6 +47,31 @@ class Copier {
   using Ids = typename Filler<Shape>::Ids;
   static constexpr int kLaneRows = Filler<Shape>::kLaneRows;
 
+  // While the kernel before is ending, a decode asks for tiles that it will probably want. They are
+  // every other one, so that those between keep the memory busy while one comes from L2.
+  FMLA_DEVICE void prefetch(int index) const {
+    const PartStart& start = memory_.start.guess();
+    if (args_.deal.pieces || !args_.boxes || any_lane(start.request >= batch_.requests)) return;
+    const Piece piece = args_.work.likely_first_piece(blockIdx.x, start);
+    const int tile = piece.begin_tile + 2 * index;
+    if (any_lane(tile >= piece.end_tile || piece.item.rows > kGroupRows)) return;
+    const Ids ids = look_up_rows<true>(piece, tile);
+#pragma unroll
+    for (int pass = 0; pass < kLaneRows; ++pass) {
+      if (!filler_.exists(ids.pages[pass])) continue;
+      const Slot slot = slot_of(piece, tile, pass * kWarpSize + fresh_lane_id(), ids.pages[pass]);
+      prefetch_row<typename Shape::Keys>(slot.in(args_.keys.pages));
+      prefetch_row<typename Shape::Values>(slot.in(args_.values.pages));
+    }
+    sync_warp();
+  }
+
+  template <class Layout>
+  static FMLA_DEVICE void prefetch_row(const std::byte* row) {
+#pragma unroll
+    for (int byte = 0; byte < Layout::kRowBytes; byte += kLineBytes) prefetch_line(row + byte);
+  }
+
   FMLA_DEVICE Ids look_up(const Piece& piece, int tile) const {
     Ids ids{};
     if (any_lane(tile >= piece.end_tile)) return ids;
@@ -71,6 +97,7 @@ class Copier {
            ((token & -filler_.box_rows()) < seen.end);
   }
 
+  template <bool kGuess = false>
   FMLA_DEVICE Ids look_up_rows(const Piece& piece, int tile) const {
     const Span seen = piece.seen;
     Ids ids{};
@@ -78,7 +105,7 @@ class Copier {
     for (int pass = 0; pass < kLaneRows; ++pass) {
       const int token = token_at(piece, tile, pass * kWarpSize + fresh_lane_id());
       const bool wanted = (token >= seen.begin) & (token < seen.end);
-      ids.pages[pass] = wanted ? batch_.page_of(piece.sequence, token) : -1;
+      ids.pages[pass] = wanted ? batch_.page_of<kGuess>(piece.sequence, token) : -1;
     }
     return ids;
   }

@@ -54,6 +54,9 @@ class Start {
     }
   }
 
+  // After `meet`. It may be wrong, but its sequence lies within the table.
+  FMLA_DEVICE const PartStart& guess() const { return starts_[0]; }
+
  private:
   // With a cutting, `find` writes the records.
   static FMLA_DEVICE bool is_guessed(const Work& work) {
