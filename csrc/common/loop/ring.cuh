@@ -132,7 +132,7 @@ FMLA_DEVICE void announce(Barrier& landed, int engine_bytes) {
 }
 
 // Holds back the copies of the tile at `next` until the tile before has landed, or unless
-// `patient` the one before that. A tile and a half in flight keep the memory busy. With more, a
+// `patient` the one before that. One or two tiles in flight keep the memory busy. With more, a
 // block's last tiles land together, and then all wait for their products.
 template <int kStages>
 FMLA_DEVICE void pace(const Barrier* filled, Cursor<kStages> next, bool patient) {

@@ -93,7 +93,8 @@ class Feeder {
     const uint32_t present = lanes_where(token.present);
     const uint32_t rows = memory_.tiles[stage].address(warp_ * kWarpTokens);
     memory_.drained[stage].wait(cursor.phase() ^ 1);
-    const bool patient = last ? cursor.count >= 2 : warp_ >= kGroupWarps / 2;
+    // Two tiles are in flight, but the first should come soon and the last alone.
+    const bool patient = cursor.count < 2 ? !last && warp_ >= kGroupWarps / 2 : last;
     pace(memory_.filled, cursor, patient);
 
     Barrier& landed = memory_.filled[stage];
