@@ -17,7 +17,7 @@ class Copier {
         filler_{arguments, memory} {}
 
   FMLA_DEVICE void run(int index) {
-    if constexpr (!Shape::Values::kAlongTokens) prefetch(index);
+    if constexpr (kPrefetches) prefetch(index);
     filler_.stage.advance(index);
     int skipped = index;  // tiles of the next piece that come before this warp's first
     bool first = true;
@@ -46,6 +46,8 @@ class Copier {
  private:
   using Ids = typename Filler<Shape>::Ids;
   static constexpr int kLaneRows = Filler<Shape>::kLaneRows;
+  // Where tiles are widened, that is the bound, and a prefetch only delays a short call.
+  static constexpr bool kPrefetches = !Shape::Values::kAlongTokens && !Shape::kWidens;
 
   // While the kernel before is ending, a decode asks for tiles that it will probably want. They are
   // every other one, so that those between keep the memory busy while one comes from L2.

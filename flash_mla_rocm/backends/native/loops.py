@@ -14,7 +14,7 @@ from .even import pieces_sharing
 
 
 class Loop(NamedTuple):
-    """Times are microseconds, fitted to random shapes on an H200, and for 16 rows on an H100."""
+    """Times are microseconds, fitted to random shapes on an H200."""
 
     rows: int  # the heads of a block
     lockstep: bool
@@ -25,8 +25,8 @@ class Loop(NamedTuple):
 
 LOOPS = (
     Loop(8, True, 1.0, {"v32": 1.3, "v4": 1.35}, 1.75),
-    Loop(16, True, 1.4, {"v32": 1.5, "v4": 1.5}, 2.05),
-    Loop(16, False, 2.5, {"v32": 1.5, "v4": 1.5}, 2.1),
+    Loop(16, True, 1.4, {"v32": 1.5, "v4": 1.6}, 2.05),
+    Loop(16, False, 2.5, {"v32": 1.5, "v4": 1.6}, 2.1),
     Loop(32, False, 3.3, {"v32": 1.8, "v4": 1.85}, 2.9),
     Loop(64, False, 4.0, {"v32": 2.5, "v4": 2.25}, 4.5),
 )
