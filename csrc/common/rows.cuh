@@ -94,9 +94,6 @@ struct Partials {
 
   // One warp holds the channels that share a unit: a chunk of 64, or 16 of each chunk in a half.
   FMLA_DEVICE int unit_of(int channel) const {
-#ifdef __HIP__
-    constexpr bool units_by_chunk = false;  // CDNA's combine has no scalar register to spare
-#endif
     return units_by_chunk ? channel / 64 : channel / 256 * 4 + channel % 64 / 16;
   }
 
