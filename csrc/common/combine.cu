@@ -44,9 +44,7 @@ struct LatentPieces {
 
   FMLA_DEVICE Row row(int index) const {
     Row row = r.grid.row(place, record.request, index);
-#ifndef __HIP__
-    row.live &= index < rows();  // a run can be longer than Hopper's blocks of 8 rows
-#endif
+    row.live &= index < rows();  // a run can be longer than a block of 8 rows
     return row;
   }
 

@@ -31,7 +31,7 @@ class Scorer {
  private:
   using Scores = typename Loop::Scores;
   static constexpr int kThreadRows = Loop::kThreadRows, kThreadTokens = Scores::kThreadTokens;
-  static constexpr bool kEncoded = Loop::Storage::kEncoded;
+  static constexpr bool kEncoded = Loop::Storage::kEncoded, kExpanded = kEncoded && !Loop::kDirect;
   static constexpr float kHeadroom = Finisher<Loop, Source>::kHeadroom;
   // A maximum is left alone until a score is this far above it, so most tiles exchange and scale
   // nothing. Plain weights are rounded as coarsely as the output: a dominant one should be exact.
@@ -208,7 +208,7 @@ class Scorer {
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
       factors[r] = kEncoded ? ring_.row_scale[Loop::row(r)] : results_.q.scale * kLog2E;
-      if constexpr (kEncoded && !Loop::kDirect) factors[r] *= note.unit;
+      if constexpr (kExpanded) factors[r] *= note.unit;
       plain &= factors[r] > 0;
     }
     return plain;
@@ -261,7 +261,6 @@ class Scorer {
       raise_maxima(factors, softmax, decay);
     }
 
-    constexpr bool kExpanded = kEncoded && !Loop::kDirect;
     const float unit = kExpanded ? note.unit : 1, unit_change = kExpanded ? note.unit_change : 1;
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
