@@ -15,7 +15,8 @@ struct NoMaps {
 // `Maps` is what an architecture's copy engine needs to know of the cache.
 template <class Maps = NoMaps>
 struct PageSource : Maps {
-  static constexpr bool kMayBeEven = false, kMayGuess = true, kMayPrefill = false, kFolds = false;
+  static constexpr bool kMayBeEven = false, kMayGuess = true, kFolds = false;
+  static constexpr bool may_prefill(int) { return false; }
   PagedCache cache;
   BlockTable table;
   const int32_t* lengths;

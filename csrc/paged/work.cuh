@@ -116,11 +116,9 @@ struct Work {
         for (int rank = 0; row < rows_of(sequence) && at < start.share;) {
           Piece piece = whole_item(sequence, head, row);
           const Price& price = price_of(sequence);
-          const Divisor& cost = price.tile;
           const int tiles = piece.end_tile - piece.begin_tile;
-          const int64_t origin = at + price.item, after = origin + tiles * cost.value;
-          const int first = tiles_before(-origin, tiles, cost);
-          const int end = tiles_before(start.share - origin, tiles, cost);
+          const int64_t origin = at + price.item, after = origin + tiles * price.tile.value;
+          const auto [first, end] = tiles_within(start.share, origin, tiles, price.tile);
           bool taken = first < end;
           if (results.cutting.most || !results.records ||
               price.keeps_whole(after - origin, start.share)) {
@@ -146,8 +144,8 @@ struct Work {
     const Price& price = price_of(start.sequence);
     const int tiles = piece.end_tile - piece.begin_tile;
     const int64_t origin = start.position - part * start.share + price.item;
-    piece.end_tile = piece.begin_tile + tiles_before(start.share - origin, tiles, price.tile);
-    piece.begin_tile += tiles_before(-origin, tiles, price.tile);
+    const auto [first, end] = tiles_within(start.share, origin, tiles, price.tile);
+    piece.end_tile = piece.begin_tile + end, piece.begin_tile += first;
     return piece;
   }
 
@@ -223,6 +221,12 @@ struct Work {
     if (pieces > 1) piece.slot = first_slot + rank;
     rank = end < owned.end ? rank + 1 : 0;
     return begin < owned.end;
+  }
+
+  // Those of an item's tiles that start in a part. The first starts `origin` after the part does.
+  static FMLA_DEVICE Span tiles_within(int64_t share, int64_t origin, int tiles,
+                                       const Divisor& cost) {
+    return {tiles_before(-origin, tiles, cost), tiles_before(share - origin, tiles, cost)};
   }
 
   // How many of an item's tiles start less than `distance` after its first.

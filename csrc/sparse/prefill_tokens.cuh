@@ -9,7 +9,8 @@ namespace fmla {
 
 struct PrefillTokens {
   static constexpr bool kMayHaveBoxes = false, kMayGuess = false;
-  static constexpr bool kMayBeEven = true, kMayPrefill = true, kFolds = true;
+  static constexpr bool kMayBeEven = true, kFolds = true;
+  static constexpr bool may_prefill(int) { return true; }
   SelectedTokens::List list;
   bool by_pieces;
   int window;                           // the entries of a request

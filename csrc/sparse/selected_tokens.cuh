@@ -44,8 +44,9 @@ struct SelectedTokens {
   };
 
   static constexpr bool kMayHaveBoxes = false, kMayGuess = false;
-  static constexpr bool kMayBeEven = true, kMayPrefill = true, kFolds = false;
-  List lists[2];  // main, extra
+  static constexpr bool kMayBeEven = true, kFolds = false;
+  static constexpr bool may_prefill(int rows) { return rows == 64; }  // or see PrefillTokens
+  List lists[2];                                                      // main, extra
   Divisor queries;
 
   explicit SelectedTokens(const SparseParams& p)

@@ -54,8 +54,7 @@ class Loader : Walker<Loop, Source> {
   }
 
  private:
-  // A prefill of few rows has a Source of its own, which folds.
-  static constexpr bool kMayPrefill = Source::kMayPrefill && (Loop::kRows == 64 || Source::kFolds);
+  static constexpr bool kMayPrefill = Source::may_prefill(Loop::kRows);
 
   FMLA_DEVICE void begin_segment(int request) {
     if (lower_.count == 0) {  // the scorer fetches these queries
