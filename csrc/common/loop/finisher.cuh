@@ -15,8 +15,12 @@ class Finisher {
  public:
   // Float16 weights reach 2^7, not 1, so that a long tail of small ones does not underflow.
   static constexpr float kHeadroom = std::is_same_v<typename Loop::Element, Float16> ? 7 : 0;
+  // Plain weights are rounded as coarsely as the output, and a dominant one is exact only under the
+  // true maximum. Many rows average that error out; a few do not.
+  static constexpr bool kTrueMaxima =
+      !Loop::Storage::kEncoded && Loop::kRows <= (Source::kFolds ? 8 : 16);
   // For max_logits, a loop either keeps the true maxima too or does without slack.
-  static constexpr bool kWithPeaks = !Loop::kDirect;
+  static constexpr bool kWithPeaks = !Loop::kDirect && !kTrueMaxima;
 
   FMLA_DEVICE Finisher(const LoopArguments<Source>& arguments, BlockMemory<Loop>& memory)
       : args_(arguments), results_(arguments.results), memory_(memory), ring_(memory.ring) {}
@@ -59,7 +63,9 @@ class Finisher {
     }
     ring_.normalised[pieces_.stage()].arrive_for_warp();
     pieces_.advance();
-    if (last) store_statistics({fold_.softmax, max_logit}, destination.slot, row);
+    if (!last) return;
+    store_statistics({fold_.softmax, kWithPeaks ? max_logit : logit_of(fold_.softmax.max)},
+                     destination.slot, row);
   }
 
  private:
@@ -79,8 +85,10 @@ class Finisher {
     for (int r = 0; r < kThreadRows; ++r) {
       if (r == own) whole = {softmax[r].max, sums[r]}, peak = kWithPeaks ? peaks_[r] : whole.max;
     }
-    return {whole, (peak + kHeadroom) * kLn2};
+    return {whole, logit_of(peak)};
   }
+
+  static FMLA_DEVICE float logit_of(float maximum) { return (maximum + kHeadroom) * kLn2; }
 
   // Dead unless this lane finishes a row of a whole request.
   FMLA_DEVICE Row own_row(const Destination& destination) const {

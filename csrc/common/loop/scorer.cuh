@@ -34,8 +34,8 @@ class Scorer {
   static constexpr bool kEncoded = Loop::Storage::kEncoded, kExpanded = kEncoded && !Loop::kDirect;
   static constexpr float kHeadroom = Finisher<Loop, Source>::kHeadroom;
   // A maximum is left alone until a score is this far above it, so most tiles exchange and scale
-  // nothing. Plain weights are rounded as coarsely as the output: a dominant one should be exact.
-  static constexpr float kSlack = kEncoded ? 8 : 4;
+  // nothing.
+  static constexpr float kSlack = Finisher<Loop, Source>::kTrueMaxima ? 0 : kEncoded ? 8 : 4;
 
   // With registers for scores and weights at once, maxima are only sought if weights grow large.
   static constexpr bool kWeighsFirst = Loop::kFp8Scores && Loop::kRows == 64;
