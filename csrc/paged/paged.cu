@@ -69,7 +69,7 @@ int head_bits(const PagedAttentionParams& p, bool split, int tile_rows) {
   if (!may_join_heads(p, split) || !lie_by_token(p)) return 0;
   // A few short requests are done sooner if each head has a block, and nothing is merged.
   const bool is_short = mean_room(p) <= most_whole(p) / kReadCost * tile_rows;
-  if (is_short && has_few_rows(p) && 2 * all_heads(p) <= p.processors) return 0;
+  if (is_short && has_few_rows(p) && all_heads(p) <= p.processors) return 0;
   int bits = std::countr_zero(static_cast<uint32_t>(p.q.cache_heads | kGroupWarps));
   // A piece's results grow with its heads, its rows and its width.
   if (wants_bands(p, split) && has_few_rows(p) && p.values.channels > 64) {
