@@ -17,6 +17,7 @@ from .test_sparse_loops import on_cpu, way_of
     [
         (4, 9, 2100, Kernel.PIECES, 5),
         (16, 140, 2048, Kernel.PIECES, 2),
+        (8, 17, 640, Kernel.PIECES, 2),
         (16, 9, 512, Kernel.FOLDED, 1),
         (16, 130, 2048, Kernel.FOLDED, 1),
         (4, 9, 2**20, Kernel.FOLDED, 1),  # its pieces would need too much scratch
@@ -29,7 +30,14 @@ def test_pieces_are_for_queries_that_leave_processors_idle(h_q, b, topk, kernel,
 
 
 @pytest.mark.parametrize(
-    ("h_q", "b", "parts", "dealt"), [(8, 2200, 220, 16), (128, 1200, 78, 18), (8, 2100, 132, 0)]
+    ("h_q", "b", "parts", "dealt"),
+    [
+        (8, 2200, 220, 16),
+        (128, 1200, 78, 18),
+        (64, 1100, 176, 8),
+        (64, 1130, 132, 0),
+        (8, 930, 132, 0),
+    ],
 )
 def test_the_odd_queries_of_a_long_prefill_get_a_block_each(h_q, b, parts, dealt):
     case = on_cpu("bf16", call=Prefill, h_q=h_q, b=b, topk=64)
@@ -38,7 +46,7 @@ def test_the_odd_queries_of_a_long_prefill_get_a_block_each(h_q, b, parts, dealt
     assert not way_of(case.but(main=case.main.with_lengths([9] * b))).dealt
 
 
-@pytest.mark.parametrize(("h_q", "b"), [(8, 2243), (16, 2112), (40, 2200), (128, 1057)])
+@pytest.mark.parametrize(("h_q", "b"), [(8, 2243), (16, 2112), (40, 2200), (64, 1100), (128, 1057)])
 def test_every_query_of_a_long_prefill_is_taken(native_backend, h_q, b):
     case = make_sparse(native_backend.device, "bf16", call=Prefill, b=b, h_q=h_q, topk=70)
     with guarded(case.nan_out(), 0) as out:

@@ -59,7 +59,7 @@ template <class Storage>
 void launch_storage(const LoopArguments<PrefillTokens>& args, Stream stream) {
   const Results& results = args.results;
   results.grid.rows_per_block == 8 ? launch_loop<Narrow<Storage, 8>>(args, stream)
-                                   : launch_loop<Narrow<Storage, 16, true>>(args, stream);
+                                   : launch_loop<Narrow<Storage, 16>>(args, stream);
   if (!args.source.by_pieces) return;
   const int pieces = args.source.requests.value;
   launch<fold_kernel<typename Storage::Element>>(

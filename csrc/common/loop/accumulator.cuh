@@ -199,7 +199,12 @@ class Accumulator {
     for (int r = 0; r < kThreadRows; ++r) {
       const int64_t offset =
           kManyRows ? from_lane(offsets[r % 2], Layout::row(r) / 2) : offset_of(Layout::row(r));
-      output.template store<Result>(r, results_.q.out.data + offset, offset >= 0);
+      uint16_t* const target = results_.q.out.data + offset;
+      if constexpr (kMayPrefill<Loop, Source> && Loop::kRows == 64) {
+        output.template store<Result>(r, target, offset >= 0, L2Policy::kEvictFirst);
+      } else {
+        output.template store<Result>(r, target, offset >= 0);
+      }
     }
   }
 

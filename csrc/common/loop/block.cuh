@@ -11,6 +11,10 @@ namespace fmla {
 constexpr int kBlockWarps = 2 * kGroupWarps + kValueWarps;
 constexpr int kBlockThreads = kBlockWarps * kWarpSize;
 
+// A prefill reads its tokens many times, so its queries and results should leave L2 before they do.
+template <class Loop, class Source>
+constexpr bool kMayPrefill = Source::may_prefill(Loop::kRows) && !Loop::Storage::kEncoded;
+
 template <class Loop>
 struct BlockMemory : Loop::Stages {
   typename Loop::Buffers buffers;

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     const Place place = memory.place = args.results.grid.place(blockIdx.x);
     memory.found.init(1);
     if (known) {
-      const bool dealt = Source::may_prefill(Loop::kRows) && !Loop::Storage::kEncoded && args.dealt;
+      const bool dealt = kMayPrefill<Loop, Source> && args.dealt;
       memory.share = dealt ? dealt_share(args, place.part) : known_share(args, place.part);
       memory.found.arrive_if(true);
     }

@@ -18,7 +18,7 @@ class Loader : Walker<Loop, Source> {
 
   FMLA_DEVICE void run(uint32_t own_tokens) {
     // Given the registers, the next tile is found while the lower stage is still in use.
-    constexpr bool kEarly = Base::kRoomy;
+    constexpr bool kEarly = Base::kRoomy && !kBackToBack;
     this->start(own_tokens);
     int request = this->request_;
     Token token, next;
@@ -28,6 +28,7 @@ class Loader : Walker<Loop, Source> {
       if (!kEarly || lower_.count == 0) {
         token = this->take(memory_.ring.note(lower_.count), present);
       }
+      const bool lower_is_free = kBackToBack && prepare_both_halves(token);
 
       this->template wait_for_stage<kUpper>();
       pace<kUpper>();
@@ -38,7 +39,7 @@ class Loader : Walker<Loop, Source> {
       const int next_request = this->request_;
       if (kEarly && more) next = this->take(memory_.ring.note(lower_.count + 1), next_present);
 
-      this->template wait_for_stage<kLower>();
+      if (!kBackToBack || !any_lane(lower_is_free)) this->template wait_for_stage<kLower>();
       pace<kLower>();
       box_bytes = load_tokens<kLower>(token, present);
       if (Loop::kQueriesInRing && begins && lower_.count > 0) {
@@ -54,7 +55,17 @@ class Loader : Walker<Loop, Source> {
   }
 
  private:
-  static constexpr bool kMayPrefill = Source::may_prefill(Loop::kRows);
+  // In a prefill of few rows these copies set the pace. A shuffle or a wait queues behind them, so
+  // none should stand between a tile's halves.
+  static constexpr bool kBackToBack = kMayPrefill<Loop, Source> && Loop::kRows < 64;
+
+  // Returns whether the lower stage is free already.
+  FMLA_DEVICE bool prepare_both_halves(const Token& token) {
+#pragma unroll
+    for (int i = 0; i < kWarpTokens / kPassRows; ++i)
+      sources_[i] = this->source_of(token, i * kPassRows);
+    return memory_.ring.drained[kLower][lower_.stage()].has_completed(lower_.phase() ^ 1);
+  }
 
   FMLA_DEVICE void begin_segment(int request) {
     if (lower_.count == 0) {  // the scorer fetches these queries
@@ -68,7 +79,7 @@ class Loader : Walker<Loop, Source> {
     load_queries<kUpper>(rows, memory_.upper_queries(upper_.stage(), buffer));
     if constexpr (Loop::kQueriesInRing) {
       this->template hand_over_copies<kUpper>(0);
-      rows.prefetch();
+      kMayPrefill<Loop, Source> ? rows.prefetch_lower(L2Policy::kEvictFirst) : rows.prefetch();
     } else {
       load_queries<kLower>(rows, memory_.buffers.lower_queries[buffer]);
     }
@@ -78,7 +89,7 @@ class Loader : Walker<Loop, Source> {
   // loop waits only for its first tile, after which the products set the pace.
   template <Half kHalf>
   FMLA_DEVICE void pace() {
-    if constexpr (kMayPrefill) {
+    if constexpr (kMayPrefill<Loop, Source>) {
       return;  // its tokens mostly come from L2
     } else if constexpr (Loop::kRows < 64) {
       fmla::pace(memory_.ring.filled[kHalf], this->template cursor<kHalf>(), true);
@@ -87,10 +98,9 @@ class Loader : Walker<Loop, Source> {
     }
   }
 
-  // A prefill reads its tokens many times and its queries once, so those should leave L2 first.
   template <Half kHalf, class Target>
   FMLA_DEVICE void load_queries(const QueryRows<Loop>& rows, const Target& slab) const {
-    if constexpr (kMayPrefill) {
+    if constexpr (kMayPrefill<Loop, Source>) {
       rows.template load<kHalf>(slab, L2Policy::kEvictFirst);
     } else {
       rows.template load<kHalf>(slab);
@@ -115,12 +125,16 @@ class Loader : Walker<Loop, Source> {
       }
 #pragma unroll
       for (int pass = first; pass < first + 8; pass += kPassRows) {
-        this->template gather<kHalf * kHalfChunks * kChunkBytes, kChunks * kChunkBytes>(
-            slab, pass, token, present);
+        const std::byte* const source =
+            kBackToBack ? sources_[pass / kPassRows] : this->source_of(token, pass);
+        this->template gather<kChunks * kChunkBytes>(
+            slab, pass, source + kHalf * kHalfChunks * kChunkBytes, present);
       }
     }
     return box_bytes;
   }
+
+  const std::byte* sources_[kWarpTokens / kPassRows];  // by pass, if kBackToBack
 };
 
 }  // namespace fmla

@@ -150,14 +150,13 @@ struct NarrowLayout {
   };
 };
 
-// With kTurns, P V waits for its turn as in the wide loop. That pays where tokens come from L2.
-template <class Storage_, int kRows_, bool kTurns = false>
+template <class Storage_, int kRows_>
 struct Narrow : NarrowLayout<Storage_, kRows_> {
   using Layout = NarrowLayout<Storage_, kRows_>;
   using Storage = Storage_;
   using typename Layout::Element;
   static constexpr int kUpperStages = kRows_ <= 16 ? 3 : 2, kQueryBuffers = 2;  // as room allows
-  static constexpr bool kTakesTurns = kTurns;
+  static constexpr bool kTakesTurns = false;
   static constexpr bool kDirect = false, kLowerFirst = kUpperStages > kLowerStages;
   static constexpr int kLoaderRegisters = 128, kScoreRegisters = 128, kValueRegisters = 128;
   using Stages = SlabStages<kUpperStages>;

@@ -63,6 +63,14 @@ class QueryRows {
     }
   }
 
+  // Only the copy engine's prefetch takes a policy.
+  FMLA_DEVICE void prefetch_lower(L2Policy policy) const {
+    const uint32_t lane = fresh_lane_id();
+    if (lane < kWarpRows && (live_ >> lane & 1))
+      prefetch_bytes(nope_, kHalfChunks * 64 * kBytes, policy);
+    sync_warp();
+  }
+
  private:
   static constexpr int kWarpRows = std::max(Loop::kRows / kGroupWarps, kPassRows);
   static constexpr int kBytes = Loop::kFp8Scores ? 1 : 2;  // of a channel

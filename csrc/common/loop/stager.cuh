@@ -76,7 +76,7 @@ class Stager : protected Walker<Loop, Source> {
     }
 #pragma unroll
     for (int pass = 0; pass < kWarpTokens; pass += kPassRows) {
-      this->template gather<0, Storage::kBytes>(slab, pass, token, present);
+      this->template gather<Storage::kBytes>(slab, pass, this->source_of(token, pass), present);
     }
     return 0;
   }

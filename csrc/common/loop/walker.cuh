@@ -87,13 +87,17 @@ class Walker {
     memory_.ring.queries_used.wait((segment_of(request) + 1) % 2);
   }
 
-  // Copies kBytes from kBegin on of four of the warp's tokens, with zeros in place of absent ones.
-  template <int kBegin, int kBytes, class Target>
-  FMLA_DEVICE void gather(const Target& slab, int first, const Token& token,
+  // Where this lane begins to copy the four of the warp's tokens from `first` on.
+  static FMLA_DEVICE const std::byte* source_of(const Token& token, int first) {
+    return pointer_from_lane(token.address, first + lane_id() / 8) + lane_id() % 8 * 16;
+  }
+
+  // Copies kBytes of those tokens, with zeros in place of absent ones.
+  template <int kBytes, class Target>
+  FMLA_DEVICE void gather(const Target& slab, int first, const std::byte* source,
                           uint32_t present) const {
     const int row = first + lane_id() / 8, piece = lane_id() % 8;
     const uint32_t target = slab.piece(warp_ * kWarpTokens + row, piece);
-    const std::byte* const source = pointer_from_lane(token.address, row) + kBegin + piece * 16;
 #pragma unroll
     for (int chunk = 0; chunk * kChunkBytes < kBytes; ++chunk) {
       if ((chunk + 1) * kChunkBytes > kBytes && piece * 16 >= kBytes % kChunkBytes) continue;

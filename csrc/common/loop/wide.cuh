@@ -116,8 +116,8 @@ struct Wide : WideLayout {
     }
 
     // The four lanes of a row trade pairs until each has 16 consecutive bytes.
-    template <class Result>
-    FMLA_DEVICE void store(int r, uint16_t* target, bool live) {
+    template <class Result, class... Hint>
+    FMLA_DEVICE void store(int r, uint16_t* target, bool live, Hint... hint) {
       uint4* const pieces = reinterpret_cast<uint4*>(target) + lane_id() % 4;
 #pragma unroll
       for (int k = 0; k < 8; ++k) {
@@ -126,7 +126,7 @@ struct Wide : WideLayout {
         };
         uint4 v{pair(0), pair(1), pair(2), pair(3)};
         trade(v.x, v.y, 1), trade(v.z, v.w, 1), trade(v.x, v.z, 2), trade(v.y, v.w, 2);
-        if (live) pieces[4 * k] = v;
+        if (live) store_global(pieces + 4 * k, v, hint...);
       }
     }
 

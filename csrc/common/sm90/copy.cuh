@@ -13,6 +13,13 @@ enum class L2Policy : uint64_t { kNormal = 0x1000000000000000, kEvictFirst = 0x1
 // For a pointer that the compiler cannot tell is global.
 FMLA_DEVICE int load_global(const int32_t* source) { return __ldca(source); }
 
+FMLA_DEVICE void store_global(uint4* target, uint4 v) { *target = v; }
+
+FMLA_DEVICE void store_global(uint4* target, uint4 v, L2Policy policy) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(target),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(static_cast<uint64_t>(policy)));
+}
+
 // These have no branch.
 FMLA_DEVICE void store_global_if(bool live, uint64_t address, uint2 v) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3}; }" ::"r"(

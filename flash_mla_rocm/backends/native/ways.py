@@ -13,8 +13,9 @@ from .even import evened, listed_tiles, table_tiles, unsplit_if_short
 _UNPLANNED = 32  # requests, up to which Hopper's kernels never read the plan
 _MOST_TILES = 2**29  # of a call whose shares are counted in 32 bits, with its queries' costs
 _MOST_PIECES = 2048  # of a prefill, at up to 32 KiB of scratch each
-_PIECE_COST, _FOLD_COST = 0.5, 2  # estimates, in tiles
-_FEWEST_DEALT = 16  # queries of a part, beside which the start of one more block costs little
+_PIECE_COST, _FOLD_COST = 0.7, 0.7  # estimates, in tiles; the first for each 8 rows
+# Queries of a part, beside which one more block starts cheaply on half of the SMs; twice, on all.
+_FEWEST_DEALT = 8
 
 
 class Kernel(IntEnum):
@@ -93,7 +94,7 @@ def _prefill(extension: Any, params: SparseDecodeParams) -> Way:
     piece_tiles = extension.folded_tiles(rows)
     pieces = -(-tiles // piece_tiles)
     whole = -(-queries // parts) * tiles
-    by_pieces = -(-queries * pieces // parts) * (piece_tiles + _PIECE_COST) + _FOLD_COST
+    by_pieces = -(-queries * pieces // parts) * (piece_tiles + _PIECE_COST * rows / 8) + _FOLD_COST
     if by_pieces < whole and queries * pieces <= _MOST_PIECES:
         return Way(params, rows, Kernel.PIECES, pieces)
     return _dealt(Way(params, rows, Kernel.FOLDED))
@@ -106,7 +107,8 @@ def _dealt(way: Way) -> Way:
     """
     params = way.params
     each, odd = divmod(len(params.out), params.sharing.parts)
-    if each < _FEWEST_DEALT or params.selections[0].lengths is not None or timeline.struct():
+    fewest = _FEWEST_DEALT * max(2 * odd / params.sharing.parts, 1)
+    if each < fewest or params.selections[0].lengths is not None or timeline.struct():
         return way
     cut = params.sharing._replace(parts=params.sharing.parts + odd)
     return way._replace(params=params._replace(sharing=cut), dealt=each)
