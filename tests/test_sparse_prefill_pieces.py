@@ -34,6 +34,7 @@ def test_pieces_are_for_queries_that_leave_processors_idle(h_q, b, topk, kernel,
     [
         (8, 2200, 220, 16),
         (128, 1200, 78, 18),
+        (8, 2100, 252, 15),
         (64, 1100, 176, 8),
         (64, 1130, 132, 0),
         (8, 930, 132, 0),

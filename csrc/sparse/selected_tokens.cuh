@@ -45,8 +45,9 @@ struct SelectedTokens {
 
   static constexpr bool kMayHaveBoxes = false, kMayGuess = false;
   static constexpr bool kMayBeEven = true, kFolds = false;
-  static constexpr bool may_prefill(int rows) { return rows == 64; }  // or see PrefillTokens
-  List lists[2];                                                      // main, extra
+  // A prefill of fewer rows has PrefillTokens.
+  static constexpr bool may_prefill(int rows) { return rows == 64; }
+  List lists[2];  // main, extra
   Divisor queries;
 
   explicit SelectedTokens(const SparseParams& p)

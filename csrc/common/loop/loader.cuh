@@ -28,7 +28,8 @@ class Loader : Walker<Loop, Source> {
       if (!kEarly || lower_.count == 0) {
         token = this->take(memory_.ring.note(lower_.count), present);
       }
-      const bool lower_is_free = kBackToBack && prepare_both_halves(token);
+      if constexpr (kBackToBack) find_sources(token);
+      const bool lower_is_free = kBackToBack && this->template is_stage_free<kLower>();
 
       this->template wait_for_stage<kUpper>();
       pace<kUpper>();
@@ -59,12 +60,10 @@ class Loader : Walker<Loop, Source> {
   // none should stand between a tile's halves.
   static constexpr bool kBackToBack = kMayPrefill<Loop, Source> && Loop::kRows < 64;
 
-  // Returns whether the lower stage is free already.
-  FMLA_DEVICE bool prepare_both_halves(const Token& token) {
+  FMLA_DEVICE void find_sources(const Token& token) {
 #pragma unroll
     for (int i = 0; i < kWarpTokens / kPassRows; ++i)
       sources_[i] = this->source_of(token, i * kPassRows);
-    return memory_.ring.drained[kLower][lower_.stage()].has_completed(lower_.phase() ^ 1);
   }
 
   FMLA_DEVICE void begin_segment(int request) {

@@ -80,7 +80,12 @@ class Walker {
 
   template <Half kHalf>
   FMLA_DEVICE void wait_for_stage() {
-    memory_.ring.drained[kHalf][cursor<kHalf>().stage()].wait(cursor<kHalf>().phase() ^ 1);
+    drained<kHalf>().wait(last_use<kHalf>());
+  }
+
+  template <Half kHalf>
+  FMLA_DEVICE bool is_stage_free() {
+    return drained<kHalf>().has_completed(last_use<kHalf>());
   }
 
   FMLA_DEVICE void wait_for_query_buffer(int request) const {
@@ -131,6 +136,17 @@ class Walker {
   int request_;  // of the next tile
 
  private:
+  template <Half kHalf>
+  FMLA_DEVICE const Barrier& drained() {
+    return memory_.ring.drained[kHalf][cursor<kHalf>().stage()];
+  }
+
+  // The phase in which the next stage was filled before.
+  template <Half kHalf>
+  FMLA_DEVICE int last_use() {
+    return cursor<kHalf>().phase() ^ 1;
+  }
+
   // The guess is checked while the first page ids are on their way. A second one is always right.
   FMLA_DEVICE void start_from_guess(uint32_t own_tokens) {
     while (true) {

@@ -53,7 +53,8 @@ class Copier {
   // every other one, so that those between keep the memory busy while one comes from L2.
   FMLA_DEVICE void prefetch(int index) const {
     const PartStart& start = memory_.start.guess();
-    if (!args_.work.results.records) return;  // it would only delay a call too short to be cut
+    // It would only delay a call too short to be cut. A deterministic one has no records either.
+    if (!args_.work.results.records) return;
     if (args_.deal.pieces || !args_.boxes || any_lane(start.request >= batch_.requests)) return;
     const Piece piece = args_.work.likely_first_piece(blockIdx.x, start);
     const int tile = piece.begin_tile + 2 * index;
