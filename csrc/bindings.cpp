@@ -104,9 +104,12 @@ void read(py::handle source, PageTable& t) {
 
 void read(py::handle source, Positions& p) { read_fields(source, p.left, p.right, p.slopes); }
 
+void read(py::handle source, Memo& m) { read_fields(source, m.data, m.filled); }
+
 void read(py::handle source, PagedAttentionParams& p) {
   read_fields(source, p.q, p.options, p.positions, p.format, p.keys, p.values, p.table, p.ragged,
-              p.requests, p.base_2, p.cutting, p.processors, p.timeline, p.scratch);
+              p.requests, p.base_2, p.cutting, p.longest, p.processors, p.timeline, p.scratch,
+              p.memo);
 }
 
 template <class... Fields>
@@ -122,12 +125,17 @@ void read_fields(py::handle source, Fields&... fields) {
   (read(PyTuple_GET_ITEM(source.ptr(), index++), fields), ...);
 }
 
+template <class Struct>
+Struct struct_of(py::handle fields) {
+  Struct value;
+  read(fields, value);
+  return value;
+}
+
 template <class Params, void (*kLaunch)(const Params&, Stream)>
 void launcher(py::handle params_fields, py::handle stream_fields) {
-  Params params;
-  Stream stream;
-  read(params_fields, params);
-  read(stream_fields, stream);
+  const auto params = struct_of<Params>(params_fields);
+  const auto stream = struct_of<Stream>(stream_fields);
   py::gil_scoped_release unlocked;  // a launch blocks while the GPU's queue is full
   kLaunch(params, stream);
 }
@@ -165,9 +173,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("piece_scratch_bytes", piece_scratch_bytes);
   module.def("scratch_bytes", scratch_bytes);
   module.def("cutting_scratch_bytes", [](int rows, int cache_heads, py::handle sharing_fields) {
-    Sharing sharing;
-    read(sharing_fields, sharing);
-    return cutting_scratch_bytes(rows, cache_heads, sharing);
+    return cutting_scratch_bytes(rows, cache_heads, struct_of<Sharing>(sharing_fields));
   });
   module.def("schedule", launcher<ScheduleParams, launch_schedule>);
   module.def("mla_decode", launcher<MlaDecodeParams, launch_mla_decode>);
@@ -175,8 +181,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("sparse", launcher<SparseParams, launch_sparse>);
   module.def("paged", launcher<PagedAttentionParams, launch_paged>);
   module.def("paged_scratch_bytes", [](py::handle fields) {
-    PagedAttentionParams params;
-    read(fields, params);
-    return paged_scratch_bytes(params);
+    return paged_scratch_bytes(struct_of<PagedAttentionParams>(fields));
   });
+  module.def("paged_tiling", [](py::handle fields) {
+    return py::bytes(paged_tiling(struct_of<PagedAttentionParams>(fields)));
+  });
+  module.def("capture_id", [](py::handle fields) { return capture_id(struct_of<Stream>(fields)); });
+  module.attr("MEMO_BYTES") = Memo::kBytes;
 }

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 namespace fmla {
 
@@ -188,6 +189,16 @@ struct Positions {
   Vector<float> slopes;  // by head; key j loses slope * |p - j|
 };
 
+// Where the work of each block of a paged call lies. One call fills it for later ones with the same
+// `paged_tiling`, mask and requests, which are ragged and checked. Only Hopper uses it, and not
+// with a cutting.
+struct Memo {
+  static constexpr int kBytes = 72 * 1024;
+
+  std::byte* data;  // or null
+  bool filled;      // by a call earlier in the stream
+};
+
 struct PagedAttentionParams {
   Queries q;             // `nope` has keys.channels channels, and there is no `rope`
   ScoreOptions options;  // one q_scale; no k_scale or max_logits
@@ -199,9 +210,11 @@ struct PagedAttentionParams {
   int requests;
   bool base_2;      // of q.lse, which is then -inf for a row with no keys
   Cutting cutting;  // of the keys that a request sees, if it has few rows; needs scratch
+  int longest;      // unless 0, the tokens to expect in a request at most; only speed follows it
   int processors;   // SMs or CUs
   Timeline timeline;
   std::byte* scratch;  // paged_scratch_bytes() of it, or null if no request may be split
+  Memo memo;
 };
 
 // The query rows that one block usually takes, out of `rows` per cache head.
@@ -217,6 +230,11 @@ constexpr size_t piece_scratch_bytes(size_t rows) {
   return rows * (kValueWidth + 4) * sizeof(float);
 }
 size_t cutting_scratch_bytes(int rows, int cache_heads, const Sharing& sharing);
+
+// Bytes that are equal for calls that cut up the same requests in the same way.
+std::string paged_tiling(const PagedAttentionParams& params);
+// Of the graph that a stream is capturing; 0 if there is none.
+uint64_t capture_id(Stream stream);
 
 void launch_schedule(const ScheduleParams& params, Stream stream);
 void launch_mla_decode(const MlaDecodeParams& params, Stream stream);

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .formats import Cache, Pages
+from .memo import Memo
 from .variant import Variant
 
 TILE_TOKENS = 64  # the unit in which a plan shares out a request
@@ -195,7 +196,7 @@ class PagedAttentionParams(NamedTuple):
     With `query_starts`, requests lie end to end in the one batch entry of q, out and lse, and
     tokens of no request are not written. Offsets that fall or leave q, and more than `max_queries`
     queries, are the caller's error. There is no plan: a backend shares the work out from the
-    offsets and lengths as they are on the device.
+    offsets and lengths as they are on the device, and may keep what it finds in `memo`.
     """
 
     q: Tensor  # 16-bit [b, s_q, h_q, d], or [1, tokens, h_q, d]
@@ -210,6 +211,8 @@ class PagedAttentionParams(NamedTuple):
     lse: Tensor  # result: float32 [b, h_q, s_q]; base e, without the sink, +inf for no keys
     base_2: bool = False  # lse is then base 2, -inf for no keys, and undefined outside requests
     cutting: Cutting | None = None  # of the keys that a request sees, if it has few query rows
+    longest: int = 0  # unless 0, the tokens to expect in a request at most; only speed follows it
+    memo: Memo | None = None
 
     @property
     def device_tensor(self) -> Tensor:

@@ -130,7 +130,7 @@ def _paged_case(device, lengths, s_q=1, h_q=16, h_kv=1, sink=False, alibi=False,
     return make_paged(device, lengths, s_q, **options)
 
 
-def batch_call(device, lengths, *, layout="NHD", **options):
+def batch_call(device, lengths, *, layout="NHD", runs=1, **options):
     """`BatchAttention`'s `plan` and `run` as one call, which therefore synchronises."""
     case = _paged_case(device, lengths, **options)
     planned, given = case.plan_arguments(), case.run_arguments(layout) | {"out": case.new_out()}
@@ -140,7 +140,9 @@ def batch_call(device, lengths, *, layout="NHD", **options):
     def function(**arguments):
         attention = mla.BatchAttention(layout, getattr(arguments["q"], "device", device))
         attention.plan(**{name: x for name, x in arguments.items() if name not in given})
-        return from_base_2(*attention.run(**{name: arguments[name] for name in given}))
+        for _ in range(runs):
+            result = attention.run(**{name: arguments[name] for name in given})
+        return from_base_2(*result)
 
     return AnyCall(function, planned | given, case.check, True)
 

@@ -101,6 +101,13 @@ def _paged_recipes():
     for format, widths in product((None, "e4m3fn"), PAGED_WIDTHS[:2]):
         # More items than SMs, so that heads come in pairs.
         yield partial(any_call.batch_call, format=format, h_q=92, h_kv=46, s_q=20, widths=widths)
+    for maker, format, s_q in product((any_call.batch_call, long_batch), (None, "e4m3fn"), [1, 40]):
+        yield partial(maker, format=format, h_q=8, h_kv=2, s_q=s_q, runs=2)  # to read the memo
+
+
+def long_batch(device, lengths, **options):
+    """It is too long to be dealt."""
+    return any_call.batch_call(device, [7 * length for length in lengths], **options)
 
 
 def recipes():

@@ -5,18 +5,21 @@ Every call's result is `(out [1, tokens, h_q, d_v], natural lse [1, h_q, tokens]
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 from einops import rearrange
 
 import flash_mla_rocm as mla
+from flash_mla_rocm.device import hardware
 
 from . import oracle
-from .accuracy import assert_matches, assert_means, bounds_for
+from .accuracy import assert_matches, assert_means, assert_same_bits, bounds_for
 from .cases import UNUSED_PAGE, int32
 from .poison import poisoned_allocations
 from .storage import BYTES, HALVES, Stored, store
@@ -47,6 +50,11 @@ def offsets(counts, device="cpu"):
 
 def each_call(*calls):
     return pytest.mark.parametrize("call", calls)
+
+
+def on_the_line():
+    """A block in which plans do not say how long their requests are, so no items are dealt."""
+    return mock.patch("flash_mla_rocm.paged.batch._longest", return_value=0)
 
 
 class Options(NamedTuple):
@@ -120,8 +128,14 @@ class PagedCase:
 
     def check(self, result="batch", exact=None, **options):
         """Compares a result, or that of the call so named, with the oracle's."""
-        out, lse = self.run(result) if isinstance(result, str) else result
         exact = exact or self.exact()
+        layout = {"batch": "NHD", "batch_hnd": "HND"}.get(isinstance(result, str) and result)
+        if layout and hardware(self.q.device).arch == "sm90":
+            for sharing in (on_the_line, nullcontext):
+                with sharing():
+                    self.check(self.run("batch_twice", layout=layout), exact, **options)
+            return
+        out, lse = self.run(result) if isinstance(result, str) else result
         bounds = bounds_for(self.q.dtype, self.keys.format)
         lse = exact[1].float() if lse is None else lse
         assert_matches((out, lse), exact, bounds=bounds, **options)
@@ -137,6 +151,13 @@ class PagedCase:
     def run(self, call, **overrides):
         with poisoned_allocations(self.q.device):
             return getattr(self, call)(**overrides)
+
+    def recorded_items(self):
+        """Of the last call of a check."""
+        buffer = torch.empty(2**15, dtype=torch.int64, device=self.q.device)
+        with mla.record_timeline(buffer):
+            self.check()
+        return mla.read_timeline(buffer)
 
     def new_out(self):
         return self.q.new_full((*self.q.shape[:2], self.values.data.shape[3]), torch.nan)
@@ -182,6 +203,13 @@ class PagedCase:
     def batch(self, layout="NHD", attention=None, **overrides):
         attention = attention or self.planned(layout)
         return from_base_2(*attention.run(**self.run_arguments(layout) | overrides))
+
+    def batch_twice(self, layout="NHD"):
+        """On Hopper, the second run follows the memo of the first."""
+        attention = self.planned(layout)
+        first, second = (self.batch(layout, attention) for _ in range(2))
+        assert_same_bits(*([x.nan_to_num(1e4) for x in result] for result in (first, second)))
+        return second
 
     def batch_hnd(self):
         return self.batch("HND")

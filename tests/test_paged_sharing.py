@@ -3,20 +3,16 @@
 from collections import Counter
 
 import pytest
-import torch
 
-import flash_mla_rocm as mla
 from flash_mla_rocm.device import hardware
 
 from .cases import each, each_mask
-from .paged_cases import each_call, make_paged, per_head
+from .paged_cases import each_call, make_paged, on_the_line, per_head
 
 
 def recorded_items(case):
-    buffer = torch.empty(2**15, dtype=torch.int64, device=case.q.device)
-    with mla.record_timeline(buffer):
-        case.check()
-    return mla.read_timeline(buffer)
+    with on_the_line():
+        return case.recorded_items()
 
 
 def long_context(device, decodes=140, **options):

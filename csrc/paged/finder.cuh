@@ -89,7 +89,7 @@ class PartFinder {
     if (any_lane(share > kMostShare)) return false;
     const Sequence& s = own.sequence;
     const Price& price = work_.price_of(s);
-    const auto cost_of_tiles = [&](int block) { return item_cost(s, block) - price.item; };
+    const auto cost_of_tiles = [&](int block) { return work_.cost_of(s, block) - price.item; };
     uint32_t most_share;
     const auto parts_for = [&](uint32_t cost) { return (cost - 1) / most_share + 1; };
     const uint32_t blocks = blocks_of(s), parts = work_.by_parts.value;
@@ -150,23 +150,17 @@ class PartFinder {
     return work_.tiling.blocks_of(work_.rows_of(s));
   }
 
-  FMLA_DEVICE int item_cost(const Sequence& s, int block) const {
-    const Piece whole = work_.whole_item(s, 0, block << work_.tiling.row_bits);
-    const Price& price = work_.price_of(s);
-    return price.item + (whole.end_tile - whole.begin_tile) * price.tile.value;
-  }
-
   FMLA_DEVICE int64_t items_cost(const Sequence& s, int begin, int end, int step = 1) const {
     int64_t sum = 0;
 #pragma unroll 1
-    for (int block = begin; block < end; block += step) sum += item_cost(s, block);
+    for (int block = begin; block < end; block += step) sum += work_.cost_of(s, block);
     return sum;
   }
 
   // A whole warp calls it. Helping one request takes about as long as two items of each.
   FMLA_DEVICE Cost cost_of(const Sequence& own) const {
     const int blocks = blocks_of(own), head_bits = work_.head_bits_of(own);
-    Cost cost{blocks ? item_cost(own, 0) : 0, head_bits, work_.band_heads >> head_bits, own};
+    Cost cost{blocks ? work_.cost_of(own, 0) : 0, head_bits, work_.band_heads >> head_bits, own};
     const auto several = lanes_where(blocks > 1);
     if (!several) return cost;
     const bool is_long = blocks > 2 * count_lanes(several);
@@ -187,7 +181,7 @@ class PartFinder {
     Passed passed{};
 #pragma unroll 1
     for (int block = begin; block < end; ++block) {
-      const int cost = item_cost(s, block);
+      const int cost = work_.cost_of(s, block);
       position += cost;
       if (position <= distance) ++passed.items, passed.cost += cost;
     }

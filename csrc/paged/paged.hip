@@ -57,6 +57,10 @@ size_t paged_scratch_bytes(const PagedAttentionParams& p) {
   });
 }
 
+// These kernels keep no memo.
+std::string paged_tiling(const PagedAttentionParams&) { return {}; }
+uint64_t capture_id(Stream) { return 0; }
+
 void launch_paged(const PagedAttentionParams& p, Stream stream) {
   with_loop(p, [&]<class Loop>(std::type_identity<Loop>) {
     const PagedArguments args{work_of<Loop>(p), Scoring(p), p.keys, p.values, p.format};

@@ -32,17 +32,18 @@ struct Price {
 
 // How a kernel cuts up requests, and what it pays.
 struct Tiling {
-  int tile_bits;             // a tile has 2^tile_bits tokens, which the heads of its item share
-  int row_bits;              // an item has at most 2^row_bits rows of a head
-  int few_rows;              // a request with at most so many rows for each cache head ...
-  int head_bits;             // ... has 2^head_bits cache heads in an item
-  Price few, many;           // by a request's rows
-  int least_share;           // at least any price of a tile
-  int pair_rows = 0;         // one with more rows, but at most so many, has two in an item
-  bool tries_apart = false;  // to give each item parts of its own; not with a cutting
-  int bands = 1;             // divides the sets of heads of any request; 1 with a cutting
-  int some_rows = 0;         // a request with more than few rows, but at most so many ...
-  Price some = many;         // ... has a price of its own
+  int tile_bits;            // a tile has 2^tile_bits tokens, which the heads of its item share
+  int row_bits;             // an item has at most 2^row_bits rows of a head
+  int few_rows;             // a request with at most so many rows for each cache head ...
+  int head_bits;            // ... has 2^head_bits cache heads in an item
+  Price few, many;          // by a request's rows
+  int least_share;          // at least any price of a tile
+  int pair_rows = 0;        // one with more rows, but at most so many, has two in an item
+  int tries_apart = false;  // to give each item parts of its own; not with a cutting
+  int bands = 1;            // divides the sets of heads of any request; 1 with a cutting
+  int some_rows = 0;        // a request with more than few rows, but at most so many ...
+  Price some = many;        // ... has a price of its own
+  int dealt_parts = 0;      // if not 0, there is no line: so many parts are dealt whole items
 
   // Of a request with so many rows for each cache head.
   constexpr const Price& price_of(int rows) const {
@@ -168,6 +169,12 @@ struct Work {
 
   FMLA_DEVICE int rows_of(const Sequence& s) const {
     return s.request.queries * results.group.value;
+  }
+
+  FMLA_DEVICE int cost_of(const Sequence& s, int block) const {
+    const Piece whole = whole_item(s, 0, block << tiling.row_bits);
+    const Price& price = price_of(s);
+    return price.item + (whole.end_tile - whole.begin_tile) * price.tile.value;
   }
 
   // Whether other blocks of rows will want the same tokens.

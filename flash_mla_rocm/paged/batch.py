@@ -10,6 +10,7 @@ from .. import checks, limits, timeline
 from ..backends import validate
 from ..caches import Declared
 from ..formats import PLAIN_BYTE, PLAIN_HALF, Pages
+from ..memo import Memo
 from ..params import PageTable, Scoring
 from ..variant import Variant
 from . import call, layouts, traced
@@ -33,6 +34,7 @@ class _Batch(NamedTuple):
     tokens: int
     most_queries: int
     sizes: _Sizes
+    longest: int
 
     def can_become(self, other: "_Batch") -> bool:
         """Whether a graph of this batch would run `other`, given its offsets."""
@@ -53,6 +55,7 @@ class _Plan(NamedTuple):
     out_dtype: torch.dtype
     split: bool
     profiled: bool
+    memo: Memo
 
 
 class BatchAttention(traced.Findable):
@@ -116,6 +119,7 @@ class BatchAttention(traced.Findable):
         """
         sizes = _sizes(num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo, page_size)
         q_dtype = _dtype("q_data_type", q_data_type, checks.HALF_DTYPES)
+        memo = Memo(self._device)  # before `_batch` synchronises, so any stream may use it
         plan = _Plan(
             _batch(qo_indptr, kv_indptr, kv_indices, kv_len_arr, sizes, self._device),
             Scoring(
@@ -133,11 +137,13 @@ class BatchAttention(traced.Findable):
             _dtype("o_data_type", o_data_type or q_dtype, checks.HALF_DTYPES),
             split=not checks.flag("enable_batch_invariant", enable_batch_invariant),
             profiled=checks.flag("use_profiler", use_profiler),
+            memo=memo,
         )
         for captured in self._captured.values():
             if captured.batch.can_become(plan.batch):
                 with torch.inference_mode():  # in which the captured plan may have been made
                     captured.batch.offsets.copy_(plan.batch.offsets)
+                captured.memo.filled_in = None
         self._plan = plan
 
     def run(
@@ -208,11 +214,11 @@ class BatchAttention(traced.Findable):
         table = PageTable(batch.ids, page_starts, lengths)
         planned = slice(batch.tokens)
         query = query._replace(q=q[planned])
-        results = out[planned], lse[planned]
+        arguments = query, kv, table, scoring, out[planned], lse[planned], plan.split
         with (
             nullcontext() if profiler_buffer is None else timeline.record_timeline(profiler_buffer)
         ):
-            call.attend(query, kv, table, scoring, *results, plan.split, base_2=True)
+            call.attend(*arguments, base_2=True, longest=batch.longest, memo=plan.memo)
         return out, lse
 
     def _cache(self, kv_cache: object, query: call.Queries, plan: _Plan) -> tuple[Pages, Pages]:
@@ -281,7 +287,14 @@ def _batch(
     validate.check_lengths("kv_len_arr", lengths, pages * sizes.page_size)
     offsets = torch.cat([query_starts, page_starts, lengths]).to(device)
     most_queries = max([1, *queries.tolist()])
-    return _Batch(offsets, ids.to(device)[None], int(query_starts[-1]), most_queries, sizes)
+    longest = _longest(lengths, (len(ids) - int(pages.sum())) * sizes.page_size)
+    tokens = int(query_starts[-1])
+    return _Batch(offsets, ids.to(device)[None], tokens, most_queries, sizes, longest)
+
+
+def _longest(lengths: Tensor, spare: int) -> int:
+    """The tokens to expect in a request at most. In a graph, one may grow into the spare ids."""
+    return max([1, *lengths.tolist()]) + spare
 
 
 def _dtype(name: str, value: object, allowed: tuple[torch.dtype, ...]) -> torch.dtype:

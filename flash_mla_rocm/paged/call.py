@@ -9,6 +9,7 @@ from .. import backends, checks, invariance, limits
 from ..caches import Declared
 from ..device import hardware
 from ..formats import Pages
+from ..memo import Memo
 from ..params import PagedAttentionParams, PageTable, Scoring
 from . import layouts
 from .layouts import Given
@@ -93,6 +94,8 @@ def attend(
     lse: Tensor | None = None,
     split: bool = True,
     base_2: bool = False,
+    longest: int = 0,
+    memo: Memo | None = None,
 ) -> None:
     """Runs a checked call. `out` and `lse` have the token and head axes of `query.q`."""
     if not (query.requests and out.numel()):
@@ -105,7 +108,9 @@ def attend(
         q, out, lse = q.unsqueeze(axis), out.unsqueeze(axis), lse.unsqueeze(axis)
     # No request has more queries than q, and a loose bound would only add idle blocks.
     most = q.shape[1] if starts is None else min(query.most, q.shape[1])
-    params = PagedAttentionParams(q, starts, most, *kv, table, scoring, split, out, lse.mT, base_2)
+    params = PagedAttentionParams(
+        q, starts, most, *kv, table, scoring, split, out, lse.mT, base_2, None, longest, memo
+    )
     # A variant is told its request's number, which a call in several launches would change.
     if not (split or table.ids is None or scoring.variant):
         keys, processors = params.keys, hardware(q.device).processors

@@ -78,8 +78,22 @@ struct Shape {
   static_assert(kStages >= kCopiers, "or a copier could miss a whole phase of a stage");
 };
 
+// Blocks take the SMs in the order in which those come free, which neighbours do together, and
+// neighbours share their bandwidth. A stride keeps the parts that read most from all being theirs.
+struct PartOrder {
+  int stride;  // has no factor in common with the parts
+  Divisor parts;
+
+  FMLA_DEVICE int own_part() const {
+    const uint32_t steps = blockIdx.x * stride;
+    return steps - parts.quotient(steps) * parts.value;
+  }
+};
+
 struct Arguments {
   Work work;
+  PartOrder order;
+  Memo memo;
   Deal deal;
   Scoring scoring;
   Source keys, values;
@@ -87,8 +101,12 @@ struct Arguments {
   bool gathers;  // whether a Gather can copy the tiles that it cannot
   bool streams;  // whether `stream` may take the tiles that all of a prefill's rows see
   int box_rows;
+  bool prefetches;
   Timeline timeline;
   CUtensorMap key_map, value_map;
+
+  FMLA_DEVICE bool follows_line() const { return !deal.pieces && !work.tiling.dealt_parts; }
+  FMLA_DEVICE Opening& opening() const { return MemoContents::of(memo).openings[order.own_part()]; }
 };
 
 // What a copier says about its tile.
@@ -109,6 +127,12 @@ struct Ring {
 
     FMLA_DEVICE int entry() const { return kCounts ? count_ % kEntries : count_ >> 1; }
     FMLA_DEVICE int phase() const { return (kCounts ? count_ / kEntries : count_) & 1; }
+
+    FMLA_DEVICE bool is_first() const
+      requires(std::has_single_bit(uint32_t{kEntries}))
+    {
+      return count_ == 0;
+    }
 
     FMLA_DEVICE void advance(int entries = 1) {
       count_ += kCounts ? entries : 2 * entries;
@@ -175,6 +199,13 @@ struct PieceQueue : Ring<kPostedPieces> {
     }
     filled[at.entry()].arrive_if(lane_id() == 0);
     at.advance();
+  }
+
+  // It waits for the previous kernel, and moves no cursor.
+  FMLA_DEVICE void post_first(const Piece& piece) {
+    if (lane_id() == 0) pieces[0] = piece, shared_again[0] = false;
+    wait_for_previous_kernel();
+    filled[0].arrive_if(lane_id() == 0);
   }
 
   // False at the end of the part.

@@ -45,20 +45,29 @@ class Copier {
 
  private:
   using Ids = typename Filler<Shape>::Ids;
-  static constexpr int kLaneRows = Filler<Shape>::kLaneRows;
+  static constexpr int kLaneRows = Filler<Shape>::kLaneRows, kLooks = 8;
   // Where tiles are widened, that is the bound, and a prefetch only delays a short call.
   static constexpr bool kPrefetches = !Shape::Values::kAlongTokens && !Shape::kWidens;
 
   // While the kernel before is ending, a decode asks for tiles that it will probably want. They are
   // every other one, so that those between keep the memory busy while one comes from L2.
   FMLA_DEVICE void prefetch(int index) const {
-    const PartStart& start = memory_.start.guess();
-    // It would only delay a call too short to be cut. A deterministic one has no records either.
-    if (!args_.work.results.records) return;
-    if (args_.deal.pieces || !args_.boxes || any_lane(start.request >= batch_.requests)) return;
-    const Piece piece = args_.work.likely_first_piece(blockIdx.x, start);
+    if (!args_.prefetches) return;
+    Piece piece;
+    if (args_.memo.filled) {
+      piece = memory_.start.recalled_piece();
+    } else {
+      const PartStart& start = memory_.start.guess();
+      if (any_lane(!args_.follows_line() || start.request >= batch_.requests)) return;
+      piece = args_.work.likely_first_piece(args_.order.own_part(), start);
+    }
     const int tile = piece.begin_tile + 2 * index;
     if (any_lane(tile >= piece.end_tile || piece.item.rows > kGroupRows)) return;
+    // In a block that began late the walker posts at once, and a prefetch would delay the copies.
+#pragma unroll 1
+    for (int look = 0; look < kLooks; ++look) {
+      if (any_lane(memory_.queue.has_contents(PieceQueue::Cursor()))) return;
+    }
     const Ids ids = look_up_rows<true>(piece, tile);
 #pragma unroll
     for (int pass = 0; pass < kLaneRows; ++pass) {

@@ -97,9 +97,12 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
   sync_warp();
   warm_arguments(args);
-  const bool finds = warp >= kGroupWarps && warp < kWarps && !args.deal.pieces;
+  if (warp == kWarps - 3 && args.memo.filled) memory.start.recall(args.opening());
+  const bool finds =
+      warp >= kGroupWarps && warp < kWarps && args.follows_line() && !args.memo.filled;
   const auto meet = [] { sync_threads<0, Shape::kThreads>(); };
-  finds ? memory.start.template find<Shape::kManyRows>(args.work, meet) : meet();
+  finds ? memory.start.template find<Shape::kManyRows>(args.work, args.order.own_part(), meet)
+        : meet();
 
   constexpr int kGroups = Shape::kThreads / kGroupThreads;
   constexpr int kLaunched = 65536 / Shape::kThreads / 8 * 8;
@@ -124,21 +127,25 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
 }
 
-// The line of a call, and the merge of the items that it cuts.
+// How a call is shared out, and the merge of the items that it cuts.
 Work work_of(const PagedAttentionParams& p);
+PartOrder order_of(const PagedAttentionParams& p, const Work& work);
+bool repays_prefetch(const PagedAttentionParams& p, const Work& work);
 void launch_merge(const PagedAttentionParams& p, const Work& work, Stream stream);
 
 template <class Shape>
 void launch_shape(const PagedAttentionParams& p, const Work& work, Stream stream) {
-  Arguments args{work, Deal(p, work), Scoring(p)};
+  Arguments args{work, order_of(p, work), p.memo, Deal(p, work), Scoring(p)};
   args.keys = Shape::Keys::describe(args.key_map, p.keys, p);
   args.values = Shape::Values::describe(args.value_map, p.values, p);
   args.boxes = args.keys.boxes && args.values.boxes;
   args.gathers = may_gather(p);
   args.streams = (args.boxes ? Shape::kNarrow : args.gathers) && !args.scoring.token_scales;
   args.box_rows = box_rows(p, Shape::kRows);
+  args.prefetches = args.boxes && repays_prefetch(p, work);
   args.timeline = p.timeline;
   if (args.deal.pieces) launch_listing(work, args.deal, stream);
+  if (work.tiling.dealt_parts && !p.memo.filled) launch_roster(work, p.memo, stream);
   launch<paged_kernel<Shape>>({.grid = dim3(work.results.parts),
                                .threads = Shape::kThreads,
                                .shared_bytes = sizeof(Memory<Shape>)},

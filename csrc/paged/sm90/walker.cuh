@@ -1,4 +1,4 @@
-// One warp cuts its block's part into pieces, and posts them ahead of the other warps.
+// One warp finds the pieces of its block's part, and posts them ahead of the other warps.
 #pragma once
 
 #include "paged/sm90/block.cuh"
@@ -8,9 +8,9 @@ namespace fmla::paged {
 // The blocks of rows of a long prefill find each other's tokens in L2 only if they keep in step. So
 // a part that begins within such an item takes that piece last. All the parts then begin their
 // items together, and end them together.
-FMLA_DEVICE bool is_long_tail(const Work& work, const Piece& piece) {
+FMLA_DEVICE bool is_long_tail(const Work& work, int part, const Piece& piece) {
   constexpr int kLongTokens = 8192;
-  return piece.slot == Partials::slot(blockIdx.x, false) && !work.results.cutting.most &&
+  return piece.slot == Partials::slot(part, false) && !work.results.cutting.most &&
          work.shares_tokens(piece.item) && piece.seen.end - piece.seen.begin >= kLongTokens;
 }
 
@@ -27,28 +27,48 @@ FMLA_DEVICE int rotation_of(const Arguments& args, const Piece& piece, const Par
   return period - 1 - (piece.begin_tile + period - 1) % period;
 }
 
+template <bool kManyRows, class Post>
+FMLA_DEVICE void walk_line(const Arguments& args, Start& start, Piece& deferred, Post post) {
+  const int part = args.order.own_part();
+  if (kManyRows && lane_id() == 0) deferred.end_tile = 0;  // a flag would take a register
+  const PartStart& found = start.walk(args.work, part, [&](const Piece& piece) {
+    if (!kManyRows || !is_long_tail(args.work, part, piece)) return post(piece);
+    if (lane_id() == 0) deferred = piece;
+  });
+  sync_warp();
+  if (kManyRows && any_lane(deferred.end_tile > 0)) {
+    Piece last = deferred;
+    last.rotation = rotation_of(args, last, found);
+    post(last);
+  }
+  post({});
+  if (args.memo.data && !args.memo.filled) copy_by_warp(found, args.opening().start);
+  if (lane_id() == 0) args.work.record_split(part, found);
+}
+
 template <bool kManyRows>
-FMLA_DEVICE void walk(const Arguments& args, const Start& start, PieceQueue& queue) {
+FMLA_DEVICE void walk(const Arguments& args, Start& start, PieceQueue& queue) {
+  const Memo& memo = args.memo;
+  if (memo.filled) queue.post_first(start.recalled_piece());
   PieceQueue::Cursor at;
-  const auto post = [&](const Piece& piece) { queue.post(at, piece); };
-  if (args.deal.pieces) {
-    wait_for_previous_kernel();
-    args.deal.walk(args.work, blockIdx.x, post);
-    post({});
+  const auto post = [&](const Piece& piece) {
+    const bool noted = memo.data && at.is_first();
+    if (noted && memo.filled) return at.advance();
+    queue.post(at, piece);
+    if (noted) copy_by_warp(queue.pieces[0], args.opening().first);
+  };
+  if (args.follows_line()) {
+    walk_line<kManyRows>(args, start, queue.deferred, post);
   } else {
-    if (kManyRows && lane_id() == 0) queue.deferred.end_tile = 0;  // a flag would take a register
-    const PartStart& found = start.walk(args.work, [&](const Piece& piece) {
-      if (!kManyRows || !is_long_tail(args.work, piece)) return post(piece);
-      if (lane_id() == 0) queue.deferred = piece;
-    });
-    sync_warp();
-    if (kManyRows && any_lane(queue.deferred.end_tile > 0)) {
-      Piece last = queue.deferred;
-      last.rotation = rotation_of(args, last, found);
-      post(last);
+    wait_for_previous_kernel();
+    const int part = args.order.own_part();
+    if (args.deal.pieces) {
+      args.deal.walk(args.work, part, post);
+    } else {
+      at.advance(memo.filled);
+      MemoContents::of(memo).roster.walk(args.work, part, memo.filled, post);
     }
     post({});
-    if (lane_id() == 0) args.work.record_split(blockIdx.x, found);
   }
   if (lane_id() == 0) publish_to_next_kernel();
 }

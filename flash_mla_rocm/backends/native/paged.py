@@ -8,6 +8,7 @@ from ... import timeline
 from ...checks import INT32_MAX
 from ...device import CDNA, hardware
 from ...formats import Pages
+from ...memo import Memo
 from ...params import PagedAttentionParams
 from .launch import FORMATS, HALF_FORMATS, Launch, Struct, vector
 
@@ -116,9 +117,21 @@ def _pages(pages: Pages) -> Struct:
     return pages.data.data_ptr(), pages.channels, *runs, _scales(pages.scale)
 
 
+def _launch(extension: Any, struct: Struct, memo: Memo | None, stream: Struct) -> None:
+    """A call may read the memo only behind one that fills it, in the same stream and graph."""
+    if memo is not None:
+        room = memo.room.data_ptr()
+        if memo.suits(extension.paged_tiling((*struct, (room, False)))):
+            queue = stream, extension.capture_id(stream)
+            extension.paged((*struct, (room, memo.filled_in == queue)), stream)
+            memo.filled_in = queue
+            return
+    extension.paged((*struct, None), stream)
+
+
 def run(extension: Any, params: PagedAttentionParams) -> None:
-    q, query_starts, most, keys, values, table, scoring, split, out, lse, base_2, cutting = params
-    cutting = cutting if cutting and cutting.most > 1 else None
+    q, query_starts, most, keys, values, table, scoring, split, out, lse, *_ = params
+    cutting = params.cutting if params.cutting and params.cutting.most > 1 else None
     ids, starts, lengths = table
     launch = Launch(extension, out)
     target, results = launch.results(out, lse)
@@ -135,14 +148,17 @@ def run(extension: Any, params: PagedAttentionParams) -> None:
         (rows, _address(starts), _address(lengths), pages, keys.page_size),
         None if query_starts is None else (query_starts.data_ptr(), 0, q.shape[1]),
         params.requests,
-        base_2,
+        params.base_2,
         cutting,
+        min(params.longest, INT32_MAX),
         hardware(out.device).processors,
         timeline.struct(),
     )
     scratch = None
     if split or cutting:
-        scratch = lse.new_empty(extension.paged_scratch_bytes((*struct, 0)) // 4)
-    extension.paged((*struct, _address(scratch)), launch.stream)
+        scratch = lse.new_empty(extension.paged_scratch_bytes((*struct, 0, None)) // 4)
+    struct += (_address(scratch),)
+    # A call in fixed pieces has more to find out than a memo holds, and may take several launches.
+    _launch(extension, struct, params.memo if split else None, launch.stream)
     if target is not out:
         out.copy_(target)
