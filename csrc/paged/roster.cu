@@ -34,6 +34,20 @@ FMLA_DEVICE RowBlock block_in(const Work& work, int slot) {
           head_bits};
 }
 
+// Where the item that has so many ahead of it is listed. If a few parts must take one item more
+// than the others, they may take all the shortest, while the rest are dealt among the others.
+FMLA_DEVICE int place_of(int ahead, int items, int parts, int longest, int shortest) {
+  const int turns = items / parts, extra = items - turns * parts, others = parts - extra;
+  if (turns < 2 || int64_t{longest - shortest} * turns * extra >= int64_t{shortest} * parts) {
+    return ahead;
+  }
+  const bool is_long = ahead < turns * others;
+  const int hands = is_long ? others : extra, number = is_long ? ahead : ahead - turns * others;
+  const int turn = number / hands, hand = Listing::dealt(number - turn * hands, turn, hands);
+  const int part = Listing::dealt(is_long ? extra + hand : hand, turns, parts);
+  return turn * parts + Listing::dealt(part, turn, parts);
+}
+
 // Every block prices all the slots, and then each warp places the items of one.
 __global__ void __launch_bounds__(kRosterWarps* kWarpSize)
     roster_kernel(const RosterArguments args) {
@@ -48,18 +62,21 @@ __global__ void __launch_bounds__(kRosterWarps* kWarpSize)
   if (slot >= args.slots) return;
 
   const RowBlock own = blocks[slot];
-  int ahead = 0, all = 0;
+  int ahead = 0, all = 0, longest = 0, shortest = INT_MAX;
   for (int other = lane_id(); other < args.slots; other += kWarpSize) {
     const int cost = blocks[other].cost, sets = blocks[other].sets;
-    all += sets;
+    if (!sets) continue;
+    all += sets, longest = max(longest, cost), shortest = min(shortest, cost);
     if (cost > own.cost || (cost == own.cost && other < slot)) ahead += sets;
   }
   ahead = sum_over_warp(ahead), all = sum_over_warp(all);
+  longest = max_over_warp(longest), shortest = -max_over_warp(-shortest);
   Roster& roster = MemoContents::of(args.memo).roster;
   if (slot == 0 && lane_id() == 0) roster.count = all;
   for (int set = lane_id(); set < own.sets; set += kWarpSize) {
-    roster.entries[ahead + set] = {static_cast<uint16_t>(own.request),
-                                   static_cast<uint16_t>(own.block), set << own.head_bits};
+    const int place = place_of(ahead + set, all, args.work.results.parts, longest, shortest);
+    roster.entries[place] = {static_cast<uint16_t>(own.request), static_cast<uint16_t>(own.block),
+                             set << own.head_bits};
   }
 }
 
