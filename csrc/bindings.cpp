@@ -142,8 +142,7 @@ void launcher(py::handle params_fields, py::handle stream_fields) {
 
 // Returns a function that runs this call on other tensors of the same shapes and strides.
 py::cpp_function prepare_mla_decode(py::handle params_fields) {
-  MlaDecodeParams prepared;
-  read(params_fields, prepared);
+  const auto prepared = struct_of<MlaDecodeParams>(params_fields);
   return [prepared](py::handle inputs, py::handle outputs, py::handle stream_fields) {
     MlaDecodeParams p = prepared;
     Stream stream;

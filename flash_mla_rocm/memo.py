@@ -17,7 +17,7 @@ class Memo:
     def __init__(self, device: torch.device) -> None:
         self.room = torch.empty(BYTES, dtype=torch.uint8, device=device)
         self.filled_in: Hashable = None  # the stream and graph of the last call that used it
-        self._first: dict[str, bytes] = {}
+        self._first: dict[str, bytes] = {}  # so that one of two threads wins
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts empty."""

@@ -24,6 +24,16 @@ def test_a_causal_prefill_pairs_its_long_items_with_its_short_ones(hopper):
     assert max(loads.values()) < 1.25 * sum(loads.values()) / len(loads)
 
 
+def test_blocks_that_take_one_item_more_get_the_shortest(hopper):
+    """Each query is one block of rows, so there are two items more than three for each SM."""
+    count = 3 * hardware(hopper).processors + 2
+    lengths = [60 + 64 * (request % 5) for request in range(count)]
+    items = make_paged(hopper, lengths, heads=(128, 1), **WIDE).recorded_items()
+    taken = Counter(item.block for item in items)
+    assert sorted(item.query for item in items) == list(range(count))
+    assert [item.tiles for item in items if taken[item.block] > 3] == [1] * 8
+
+
 def test_short_decodes_get_a_block_for_each_head(hopper):
     items = make_paged(hopper, [250] * 6, heads=(16, 4), **WIDE).recorded_items()
     assert sorted(item.block for item in items) == list(range(24))

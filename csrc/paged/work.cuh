@@ -30,7 +30,7 @@ struct Price {
   }
 };
 
-// How a kernel cuts up requests, and what it pays.
+// How a kernel cuts up requests, and what it pays. It has only ints, so its bytes can be compared.
 struct Tiling {
   int tile_bits;            // a tile has 2^tile_bits tokens, which the heads of its item share
   int row_bits;             // an item has at most 2^row_bits rows of a head

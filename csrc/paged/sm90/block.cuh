@@ -78,8 +78,8 @@ struct Shape {
   static_assert(kStages >= kCopiers, "or a copier could miss a whole phase of a stage");
 };
 
-// Blocks take the SMs in the order in which those come free, which neighbours do together, and
-// neighbours share their bandwidth. A stride keeps the parts that read most from all being theirs.
+// Which part a block takes. Blocks go to SMs as those come free, so the parts that read most could
+// all land on neighbours, which share their bandwidth. A stride scatters them.
 struct PartOrder {
   int stride;  // has no factor in common with the parts
   Divisor parts;
