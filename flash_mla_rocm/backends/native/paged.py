@@ -138,7 +138,7 @@ def run(extension: Any, params: PagedAttentionParams) -> None:
     heads, pages = keys.heads, min(len(keys.data), INT32_MAX)
     shape = most, heads, q.shape[2] // heads
     rows = (0, pages, 0, 0) if ids is None else (ids.data_ptr(), ids.shape[1], *ids.stride())
-    struct = (
+    struct: Struct = (
         (*launch.types(q, out), *shape, scoring.scale, launch.aligned(q)[1], None, *results),
         (vector(scoring.q_scale), None, scoring.cap, vector(scoring.sink), 0),
         (scoring.left, scoring.right, vector(scoring.slopes)),
