@@ -72,6 +72,19 @@ def test_decodes_of_half_an_item_get_more_tiles_than_a_prefill(hopper):
     assert most[True] > most[False]
 
 
+def test_8_bit_decodes_of_two_warps_rows_get_fewer_tiles_than_those_of_one(hopper):
+    """Beside a prefill, which would otherwise wait for them."""
+
+    def tiles_to_one_of_the_prefill(queries):
+        shape = {"heads": (16, 1), "widths": (128, 128), "format": "e4m3fn"}
+        most = Counter()
+        for item in recorded_items(make_paged(hopper, [60000] * 3, [64, *[queries] * 2], **shape)):
+            most[item.query > 0] = max(most[item.query > 0], item.tiles)
+        return most[True] / most[False]
+
+    assert tiles_to_one_of_the_prefill(2) < 2 < tiles_to_one_of_the_prefill(1)
+
+
 @pytest.mark.parametrize(("length", "is_cut"), [(384, False), (640, True)])
 def test_a_short_list_of_pages_is_spared_the_combine(hopper, length, is_cut):
     case = make_paged(hopper, [length, *[9] * 4], 8, heads=(8, 1), widths=(128, 128), page_size=64)

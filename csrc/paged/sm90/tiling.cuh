@@ -193,11 +193,19 @@ inline bool is_mostly_prefill(const PagedAttentionParams& p) {
   return blocks * p.q.queries / 2 >= p.requests * mean_room(p);
 }
 
+// With two warps' rows, each warpgroup widens every 8-bit tile for itself. That is then the bound.
+inline int widening_cost(const PagedAttentionParams& p, int tile_rows) {
+  const int rows = crowds_of(p, most_room(p))[1].queries * p.q.group;
+  if (p.format == Format::kPlain || p.values.along_tokens || rows <= kWarpRows) return 0;
+  return tile_rows * (p.keys.channels + p.values.channels) / 4096;
+}
+
 // Beside many rows, few are not bound by memory alone. Where they are the lesser part, a price that
 // is too low would leave most SMs waiting for them, and one that is too high idles only a few.
 inline Price price_of_few_rows(const PagedAttentionParams& p, int tile_rows) {
   const bool mixed = !has_few_rows(p), lesser = mixed && is_mostly_prefill(p);
-  const int tile = kReadCost + (lesser ? 2 : mixed && tile_rows > 64);
+  const int read = kReadCost + (lesser ? 2 : mixed && tile_rows > 64);
+  const int tile = mixed ? std::max(read, widening_cost(p, tile_rows)) : read;
   return {lesser ? kItemCost * 8 / 5 : kItemCost, Divisor(tile), most_whole(p) / kReadCost * tile};
 }
 
