@@ -129,8 +129,8 @@ class PagedCase:
     def check(self, result="batch", exact=None, **options):
         """Compares a result, or that of the call so named, with the oracle's."""
         exact = exact or self.exact()
-        layout = {"batch": "NHD", "batch_hnd": "HND"}.get(isinstance(result, str) and result)
-        if layout and hardware(self.q.device).arch == "sm90":
+        if result in ("batch", "batch_hnd") and hardware(self.q.device).arch == "sm90":
+            layout = "NHD" if result == "batch" else "HND"
             for sharing in (on_the_line, nullcontext):
                 with sharing():
                     self.check(self.run("batch_twice", layout=layout), exact, **options)

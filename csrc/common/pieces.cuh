@@ -93,6 +93,11 @@ struct Listing {
     return turn % 2 ? parts - 1 - place : place;
   }
 
+  // What a part is dealt in a turn.
+  static FMLA_DEVICE int number_of(int part, int turn, int parts) {
+    return turn * parts + dealt(part, turn, parts);
+  }
+
   FMLA_DEVICE int pieces_in(int part, const Divisor& parts) const {
     const int total = *count, rounds = parts.quotient(total);
     return rounds + (dealt(part, rounds, parts.value) < total - rounds * parts.value);

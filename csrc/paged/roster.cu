@@ -45,7 +45,7 @@ FMLA_DEVICE int place_of(int ahead, int items, int parts, int longest, int short
   const int hands = is_long ? others : extra, number = is_long ? ahead : ahead - turns * others;
   const int turn = number / hands, hand = Listing::dealt(number - turn * hands, turn, hands);
   const int part = Listing::dealt(is_long ? extra + hand : hand, turns, parts);
-  return turn * parts + Listing::dealt(part, turn, parts);
+  return Listing::number_of(part, turn, parts);
 }
 
 // Every block prices all the slots, and then each warp places the items of one.
@@ -82,12 +82,11 @@ __global__ void __launch_bounds__(kRosterWarps* kWarpSize)
 
 }  // namespace
 
-void launch_roster(const Work& work, const Memo& memo, Stream stream) {
-  const int64_t rows = int64_t{work.batch.ragged.total_queries} * work.results.group.value;
-  const int slots = Roster::slots_before(work.batch.requests, rows, work.tiling.row_bits);
+void launch_roster(const PagedAttentionParams& p, const Work& work, Stream stream) {
+  const int slots = Roster::slots_of(p, work.tiling);
   launch<roster_kernel>(
       {.grid = dim3((slots - 1) / kRosterWarps + 1), .threads = kRosterWarps * kWarpSize},
-      RosterArguments{work, memo, slots}, stream);
+      RosterArguments{work, p.memo, slots}, stream);
 }
 
 }  // namespace fmla::paged

@@ -51,7 +51,7 @@ struct Deal {
   FMLA_DEVICE void walk(const Work& work, int part, Visit visit) const {
     const int parts = work.results.parts, numbers = *count * heads.value;
     for (int turn = 0;; ++turn) {
-      const int number = turn * parts + Listing::dealt(part, turn, parts);
+      const int number = Listing::number_of(part, turn, parts);
       if (number >= numbers) return;
       const int index = heads.quotient(number), head = number - index * heads.value;
       const ListedPiece listed = pieces[index];

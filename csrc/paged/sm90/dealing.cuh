@@ -65,13 +65,6 @@ class Load {
   double most_fixed_ = 0, longest_ = 0, shortest_ = HUGE_VAL;  // of one
 };
 
-// For any requests that a graph of the call might be given.
-inline bool fits_roster(const PagedAttentionParams& p, const Tiling& tiling) {
-  const int64_t rows = int64_t{p.ragged.total_queries} * p.q.group;
-  const int64_t slots = Roster::slots_before(p.requests, rows, tiling.row_bits);
-  return slots <= Roster::kMostSlots && slots * p.q.cache_heads <= Roster::kMostItems;
-}
-
 // The quickest of a line and the ways to deal the same call.
 inline Tiling quickest(const PagedAttentionParams& p, const Tiling& line) {
   const bool is_short = p.longest > 0 && p.longest <= std::max(kLongestDealt, 2 * p.q.queries);
@@ -89,7 +82,7 @@ inline Tiling quickest(const PagedAttentionParams& p, const Tiling& line) {
   tried.bands = 1;
   for (const int item_rows : {kItemRows, kGroupRows}) {
     tried.row_bits = std::countr_zero<uint32_t>(item_rows);
-    for (int bits = 0; bits <= most_bits && fits_roster(p, tried); ++bits) {
+    for (int bits = 0; bits <= most_bits && Roster::has_room(p, tried); ++bits) {
       tried.head_bits = few ? bits : 0, tried.pair_rows = bits && !few ? kGroupRows : 0;
       const Load load(p, tried);
       if (load.time_dealt() >= least) continue;

@@ -145,7 +145,7 @@ void launch_shape(const PagedAttentionParams& p, const Work& work, Stream stream
   args.prefetches = args.boxes && repays_prefetch(p, work);
   args.timeline = p.timeline;
   if (args.deal.pieces) launch_listing(work, args.deal, stream);
-  if (work.tiling.dealt_parts && !p.memo.filled) launch_roster(work, p.memo, stream);
+  if (work.tiling.dealt_parts && !p.memo.filled) launch_roster(p, work, stream);
   launch<paged_kernel<Shape>>({.grid = dim3(work.results.parts),
                                .threads = Shape::kThreads,
                                .shared_bytes = sizeof(Memory<Shape>)},

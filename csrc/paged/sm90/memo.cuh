@@ -23,11 +23,21 @@ struct Roster {
     return request + (rows >> row_bits);
   }
 
+  // Of a call, whichever requests a graph of it is given.
+  static int64_t slots_of(const PagedAttentionParams& p, const Tiling& tiling) {
+    return slots_before(p.requests, int64_t{p.ragged.total_queries} * p.q.group, tiling.row_bits);
+  }
+
+  static bool has_room(const PagedAttentionParams& p, const Tiling& tiling) {
+    const int64_t slots = slots_of(p, tiling);
+    return slots <= kMostSlots && slots * p.q.cache_heads <= kMostItems;
+  }
+
   // Calls visit(piece) for each item that a part is dealt, from a turn on.
   template <class Visit>
   FMLA_DEVICE void walk(const Work& work, int part, int turn, Visit visit) const {
     for (const int parts = work.results.parts, items = count;; ++turn) {
-      const int number = turn * parts + Listing::dealt(part, turn, parts);
+      const int number = Listing::number_of(part, turn, parts);
       if (number >= items) return;
       const Entry entry = entries[number];
       const int first_row = entry.block << work.tiling.row_bits;
@@ -67,6 +77,6 @@ FMLA_DEVICE void copy_by_warp(const T& source, T& target) {
   sync_warp();
 }
 
-void launch_roster(const Work& work, const Memo& memo, Stream stream);
+void launch_roster(const PagedAttentionParams& p, const Work& work, Stream stream);
 
 }  // namespace fmla::paged
