@@ -18,7 +18,7 @@ constexpr int kCopiers = kGroupWarps - 1, kAttenders = 2 * kGroupWarps;
 constexpr int kWarps = kGroupWarps + kAttenders;                     // without wideners
 constexpr int kWarpRows = 16, kGroupRows = kGroupWarps * kWarpRows;  // query rows
 constexpr int kFewRows = 2 * kWarpRows;  // the most for which warps multiply by themselves
-constexpr int kPostedPieces = 4;
+constexpr int kPostedPieces = 4, kMostStages = 8;
 
 // A tile is four units of rows, so that each warp of a warpgroup can take one. A unit has at least
 // 4 KiB of keys.
@@ -36,8 +36,7 @@ struct Shape {
   static constexpr int kRows = tile_rows(kKeys * kNumberBytes), kUnitRows = kRows / kGroupWarps;
   using Keys = KeyLayout<kRows, kKeys, kNumberBytes>;
   using Values = ValueLayout<kRows, kValues, kNumberBytes>;
-  static constexpr int kKeyBytes = kRows * whole_lines(kKeys * kNumberBytes);
-  static constexpr int kValueBytes = kRows * whole_lines(kValues * kNumberBytes);
+  static constexpr int kKeyBytes = Keys::kBytes, kValueBytes = Values::kBytes;
   // A lane has the sums of four neighbouring channels in each 16.
   static constexpr bool kChannelsInFours = kEncoded && !Values::kAlongTokens;
 
@@ -73,8 +72,8 @@ struct Shape {
   static constexpr int kWideBytes = kWidens ? 2 * kSharedTokens * (kKeys + kValues) * 2 : 0;
   static constexpr int kRoomBytes =
       kCrowded ? kAttenders * kOwnBytes + kWideBytes : std::max(kAttenders * kOwnBytes, kWideBytes);
-  static constexpr int kStages =
-      ((kEncoded ? 222 : 224) * 1024 - kRoomBytes) / (kKeyBytes + kValueBytes);
+  static constexpr int kStages = std::min(
+      ((kEncoded ? 222 : 224) * 1024 - kRoomBytes) / (kKeyBytes + kValueBytes), kMostStages);
   static_assert(kStages >= kCopiers, "or a copier could miss a whole phase of a stage");
 };
 

@@ -206,7 +206,7 @@ class Copier {
 #pragma unroll 1
         for (uint32_t line = 0; line < Shape::kValueBytes; line += Values::kChunkBytes) {
 #pragma unroll
-          for (int run = 0; run < kLineRuns; ++run) {
+          for (int run = 0; run < Values::kPitch / kRunBytes; ++run) {
             store_shared(values + line + Values::offset(row, run), uint4{});
           }
         }

@@ -47,7 +47,7 @@ class Gather {
 
  private:
   static FMLA_DEVICE uint32_t rows_on(uint32_t address, int rows) {
-    return (address ^ rows * kRunBytes) + rows * kLineBytes;
+    return (address ^ Layout::swizzle(rows) * kRunBytes) + rows * Layout::kPitch;
   }
 
   const uint32_t run_;

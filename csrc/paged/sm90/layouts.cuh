@@ -16,9 +16,6 @@ namespace fmla::paged {
 constexpr int kRunBytes = 16, kLineBytes = 128, kLineRuns = kLineBytes / kRunBytes;
 constexpr int kStepTokens = 16;  // what one product sums over
 
-// In shared memory a row takes whole lines, though one of 64 or 192 bytes leaves some unused.
-constexpr int whole_lines(int bytes) { return (bytes + kLineBytes - 1) / kLineBytes * kLineBytes; }
-
 struct Source {
   Pages pages;
   bool boxes = false;    // whether the copy engine can take a box of rows at a time
@@ -85,16 +82,23 @@ FMLA_DEVICE void copy_rows(const std::byte* own, int64_t run_stride, uint32_t ti
   }
 }
 
-// [128 bytes of channels][row][those bytes], swizzled. Warpgroup products can read it.
+// [128 bytes of channels][row][those bytes], swizzled. Warpgroup products can read it. A row of 192
+// bytes leaves half a line unused, but two rows of 64 share one.
 template <int kRows, int kChannels, int kNumberBytes>
 struct Rows {
   static constexpr bool kAlongTokens = false, kMayBeStrided = kChannels == 128;  // launch_layouts
   static constexpr int kRowBytes = kChannels * kNumberBytes, kRuns = kRowBytes / kRunBytes;
-  static constexpr int kChunkBytes = kRows * kLineBytes, kStepBytes = kStepTokens * kLineBytes;
+  static constexpr int kPitch = std::min(kRowBytes, kLineBytes);  // from one row to the next
+  static constexpr int kChunks = (kRowBytes - 1) / kPitch + 1;
+  static constexpr int kChunkBytes = kRows * kPitch, kStepBytes = kStepTokens * kPitch;
+  static constexpr int kBytes = kChunks * kChunkBytes;
+
+  // The bits that flip in the numbers of a row's runs. The row is one of the first 8.
+  static constexpr uint32_t swizzle(uint32_t row) { return row / (kLineBytes / kPitch); }
 
   // For a run of the first chunk.
   static FMLA_DEVICE uint32_t offset(uint32_t row, uint32_t run) {
-    return row * kLineBytes + (run ^ row % 8) * kRunBytes;
+    return row * kPitch + (run ^ swizzle(row % 8)) * kRunBytes;
   }
 
   // The address so many runs on. The two numbers of runs have no bit in common.
@@ -109,7 +113,7 @@ struct Rows {
     const int rows = box_rows(p, kRows);
     source.boxes = pages.channel_stride_bytes == kRunBytes &&
                    (source.unpaged || p.table.page_size % rows == 0) &&
-                   encode_planes(map, planes, {kLineBytes, rows, true});
+                   encode_planes(map, planes, {kPitch, rows, true});
     return source;
   }
 
@@ -117,8 +121,8 @@ struct Rows {
                                      const Engine& engine) {
     const int line = source.unpaged ? slot.page : slot.place, page = source.unpaged ? 0 : slot.page;
 #pragma unroll
-    for (int chunk = 0; chunk < whole_lines(kRowBytes) / kLineBytes; ++chunk) {
-      copy_box(tile + chunk * kChunkBytes + row * kLineBytes, engine.map,
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      copy_box(tile + chunk * kChunkBytes + row * kPitch, engine.map,
                PlaneOrigin{chunk * kLineBytes, line, slot.head, page}, engine.landed,
                engine.policy);
     }
@@ -136,6 +140,7 @@ template <int kRows, int kChannels, int kNumberBytes>
 struct Packed {
   static constexpr int kRuns = kChannels * kNumberBytes / kRunBytes;
   static constexpr int kLine = kStepTokens * kRunBytes, kStepBytes = kRuns * kLine;
+  static constexpr int kBytes = kRows * kRuns * kRunBytes;
 
   static FMLA_DEVICE uint32_t offset(uint32_t row, uint32_t run) {
     return row / kStepTokens * kStepBytes + run * kLine + row % kStepTokens * kRunBytes;
@@ -172,7 +177,7 @@ struct Packed {
 template <int kRows, int kChannels, int kNumberBytes>
 struct Columns {
   static constexpr bool kAlongTokens = true;
-  static constexpr int kRunTokens = kRunBytes / kNumberBytes;
+  static constexpr int kRunTokens = kRunBytes / kNumberBytes, kBytes = kChannels * kLineBytes;
   static_assert(kRows * kNumberBytes == kLineBytes);
 
   static FMLA_DEVICE uint32_t offset(const Source& source, uint32_t channel, uint32_t run) {

@@ -63,7 +63,7 @@ FMLA_DEVICE void stream(Filler<Shape>& filler, const Piece& piece, int& tile,
       filler.memory.stages.wait_for_room(free);
 #pragma unroll 1
       for (int first = 0; first < Shape::kRows; first += kWarpSize) {
-        const uint32_t target = filler.memory.keys(filler.stage) + first * kLineBytes;
+        const uint32_t target = filler.memory.keys(filler.stage) + first * Shape::Keys::kPitch;
         gather_rows<Shape::kHoldsTwoSteps ? 2 : 4>(pages.take(), rows.moved(target)...);
       }
     };

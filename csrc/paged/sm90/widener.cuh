@@ -65,7 +65,7 @@ class Widener {
 #pragma unroll 1
     for (int step = 0;; ++step) {
       const uint32_t row = static_cast<uint32_t>(step) % (Shape::kRows / kTokens) * kTokens;
-      const uint32_t keys = memory.keys(stage) + row * kLineBytes;
+      const uint32_t keys = memory.keys(stage) + row * Shape::Keys::kPitch;
       Barrier& keys_filled = memory.wide_keys.filled[at.entry()];
       if (step < steps) {
         memory.stages.wait_for_contents(stage);
@@ -97,16 +97,18 @@ class Widener {
     const uint32_t lane = fresh_lane_id();
     const uint32_t row = threadIdx.x / kWarpSize % kGroupWarps * 8 + lane % 8;
     source += From::offset(row, lane / 8), target += To::offset(row, lane / 8);
-    constexpr int kPassRows = 8 * kGroupWarps, kPassBytes = kPassRows * kLineBytes;
+    constexpr int kPassRows = 8 * kGroupWarps;
     constexpr int kRowLoads = From::kRuns / 4, kLoads = kTokens / kPassRows * kRowLoads;
     constexpr int kAhead = std::min(kLoads, Shape::kCrowded ? 2 : 4);  // as registers allow
     const auto load = [&](int i) {
-      return load_matrices(From::runs_on(source, i % kRowLoads * 4) + i / kRowLoads * kPassBytes);
+      return load_matrices(From::runs_on(source, i % kRowLoads * 4) +
+                           i / kRowLoads * kPassRows * From::kPitch);
     };
     const auto store = [&](int i, int run, uint32_t first, uint32_t second) {
       const uint2 a = Shape::Number::widen(first), b = Shape::Number::widen(second);
-      store_matrices(To::runs_on(target, i % kRowLoads * 8 + run) + i / kRowLoads * kPassBytes,
-                     {a.x, a.y, b.x, b.y});
+      store_matrices(
+          To::runs_on(target, i % kRowLoads * 8 + run) + i / kRowLoads * kPassRows * To::kPitch,
+          {a.x, a.y, b.x, b.y});
     };
     uint4 codes[kAhead];
 #pragma unroll
