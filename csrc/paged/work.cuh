@@ -18,6 +18,9 @@
 
 namespace fmla {
 
+// The items of a request with so many tokens find each other's in L2 only if they keep in step.
+constexpr int kLongTokens = 8192;
+
 struct Price {
   int item;
   Divisor tile;  // at most 31
@@ -43,6 +46,7 @@ struct Tiling {
   int bands = 1;            // divides the sets of heads of any request; 1 with a cutting
   int some_rows = 0;        // a request with more than few rows, but at most so many ...
   Price some = many;        // ... has a price of its own
+  int least_last = 0;       // rows of the last of a long request's items, taken from the one before
   int dealt_parts = 0;      // if not 0, there is no line: so many parts are dealt whole items
 
   // Of a request with so many rows for each cache head.
@@ -183,8 +187,12 @@ struct Work {
   }
 
   // An item that sees nothing has one tile, with no token in it, so that some part writes it.
-  FMLA_DEVICE Piece whole_item(const Sequence& s, int head, int first_row) const {
-    const int rows = min(rows_of(s) - first_row, 1 << tiling.row_bits);
+  // `block_row` is a multiple of 2^row_bits.
+  FMLA_DEVICE Piece whole_item(const Sequence& s, int head, int block_row) const {
+    const int all = rows_of(s), after = block_row + (1 << tiling.row_bits);
+    const int latest = max(all - (s.keys >= kLongTokens ? tiling.least_last : 0), 0);
+    const int first_row = min(block_row, latest);
+    const int rows = (after < all ? min(after, latest) : all) - first_row;
     const int first = results.group.quotient(first_row);
     const int last = results.group.quotient(first_row + rows - 1);
     const int head_bits = head_bits_of(s), bits = tiling.tile_bits - head_bits;

@@ -79,7 +79,7 @@ inline Tiling quickest(const PagedAttentionParams& p, const Tiling& line) {
   const bool few = rows <= line.few_rows;
   const int most_joined = few ? (lie_by_token(p) ? kGroupWarps : 1) : rows <= kGroupRows ? 2 : 1;
   const int most_bits = std::countr_zero<uint32_t>(p.q.cache_heads | most_joined);
-  tried.bands = 1;
+  tried.bands = 1, tried.least_last = 0;
   for (const int item_rows : {kItemRows, kGroupRows}) {
     tried.row_bits = std::countr_zero<uint32_t>(item_rows);
     for (int bits = 0; bits <= most_bits && Roster::has_room(p, tried); ++bits) {

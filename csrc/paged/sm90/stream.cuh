@@ -60,6 +60,7 @@ FMLA_DEVICE void stream(Filler<Shape>& filler, const Piece& piece, int& tile,
   const Gather<typename Shape::Values> values(args.values.pages, lane, head, Shape::kKeyBytes);
   stream_tiles<false>(filler, piece, tile, stop, ids, [&](auto own, int) {
     const auto gather = [&](auto free, auto pages, const auto&... rows) {
+      static_assert(Shape::Keys::kPitch == Shape::Values::kPitch);
       filler.memory.stages.wait_for_room(free);
 #pragma unroll 1
       for (int first = 0; first < Shape::kRows; first += kWarpSize) {

@@ -218,6 +218,11 @@ inline void price_some_rows(const PagedAttentionParams& p, Tiling& tiling) {
   tiling.some = {tiling.many.item, Divisor(tile - (tile + 3) / 6), tiling.many.most_whole};
 }
 
+// A last item that one warpgroup could take would run ahead, and its tokens be read twice.
+inline int least_last(const PagedAttentionParams& p, bool split, const Tiling& tiling) {
+  return split && !p.cutting.most && 1 << tiling.row_bits == kItemRows ? kGroupRows + 1 : 0;
+}
+
 inline Tiling tiling_of(const PagedAttentionParams& p, bool split) {
   const int rows = tile_rows(key_bytes(p)), tile_bits = std::countr_zero<uint32_t>(rows);
   Tiling tiling{.tile_bits = tile_bits,
@@ -232,6 +237,7 @@ inline Tiling tiling_of(const PagedAttentionParams& p, bool split) {
   if (has_rare_crossings(p, tiling)) tiling.few.item = tiling.many.item = kRareItemCost;
   price_some_rows(p, tiling);
   tiling.bands = bands(p, split, tiling);
+  tiling.least_last = least_last(p, split, tiling);
   return tiling;
 }
 

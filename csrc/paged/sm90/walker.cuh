@@ -5,11 +5,9 @@
 
 namespace fmla::paged {
 
-// The blocks of rows of a long prefill find each other's tokens in L2 only if they keep in step. So
-// a part that begins within such an item takes that piece last. All the parts then begin their
-// items together, and end them together.
+// A part that begins within an item of a long prefill takes that piece last. All the parts then
+// begin their items together, and end them together.
 FMLA_DEVICE bool is_long_tail(const Work& work, int part, const Piece& piece) {
-  constexpr int kLongTokens = 8192;
   return piece.slot == Partials::slot(part, false) && !work.results.cutting.most &&
          work.shares_tokens(piece.item) && piece.seen.end - piece.seen.begin >= kLongTokens;
 }
