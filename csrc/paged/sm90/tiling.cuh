@@ -209,13 +209,23 @@ inline Price price_of_few_rows(const PagedAttentionParams& p, int tile_rows) {
   return {lesser ? kItemCost * 8 / 5 : kItemCost, Divisor(tile), most_whole(p) / kReadCost * tile};
 }
 
-// One warpgroup's rows read as much as both's, but are done a sixth sooner. That matters beside a
-// prefill, unless they are the lesser part.
+// Whether the decodes have a third of the tiles, even if the prefill has the longest context.
+inline bool has_much_decode(const PagedAttentionParams& p, const Tiling& tiling) {
+  const auto [prefill, others] = crowds_of(p, most_room(p));
+  const double longest = std::max<int64_t>(p.longest, prefill.tokens);
+  const double all = prefill.tokens + 1.0 * others.requests * others.tokens;
+  return 2 * (all - longest) >= tiling.blocks_of(most_rows(p)) * longest;
+}
+
+// One warpgroup's rows read as much as both's, but are done a sixth sooner, and over wide 16-bit
+// tokens up to a third. That matters beside a prefill, unless they are the lesser part.
 inline void price_some_rows(const PagedAttentionParams& p, Tiling& tiling) {
   if (most_rows(p) <= kGroupRows || p.values.along_tokens || is_mostly_prefill(p)) return;
   const int tile = tiling.many.tile.value;
   tiling.some_rows = kGroupRows;
-  tiling.some = {tiling.many.item, Divisor(tile - (tile + 3) / 6), tiling.many.most_whole};
+  const bool is_wide = key_bytes(p) > 2 * kLineBytes && has_much_decode(p, tiling);
+  const int saved = is_wide ? tile / 3 : (tile + 3) / 6;
+  tiling.some = {tiling.many.item, Divisor(tile - saved), tiling.many.most_whole};
 }
 
 // A last item that one warpgroup could take would run ahead, and its tokens be read twice.
