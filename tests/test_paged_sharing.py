@@ -63,26 +63,55 @@ def test_short_items_that_nearly_fill_the_sms_stay_whole(hopper):
     assert len(items) == len({item.block for item in items}) == 2 * blocks
 
 
-def test_decodes_of_half_an_item_get_more_tiles_than_a_prefill(hopper):
-    """Their tiles take less time."""
-    case = make_paged(hopper, [30000] * 5, [40, 6, 6, 6, 6], heads=(8, 1), widths=(128, 128))
+def tiles_to_one_of_the_prefill(case):
+    """The most that a part takes of a decode, over the most that one takes of the first request."""
     most = Counter()
-    for item in recorded_items(case):
+    for item in case.recorded_items():
         most[item.query > 0] = max(most[item.query > 0], item.tiles)
-    assert most[True] > most[False]
+    return most[True] / most[False]
 
 
-def test_8_bit_decodes_of_two_warps_rows_get_fewer_tiles_than_those_of_one(hopper):
+@pytest.mark.parametrize(("width", "least", "most"), [(128, 1.1, 1.3), (256, 1.4, 1.6)])
+def test_decodes_of_half_an_item_get_more_tiles_than_a_prefill(hopper, width, least, most):
+    """Their tiles take less time. There are too many for each to have parts of its own."""
+    lengths, queries = [30000, *[30000] * 3, *[9] * 130], [24, *[6] * 133]
+    case = make_paged(hopper, lengths, queries, heads=(8, 1), widths=(width, width))
+    assert least < tiles_to_one_of_the_prefill(case) < most
+
+
+@pytest.mark.parametrize(("format", "width"), [("e4m3fn", 128), ("e4m3fn", 256), (None, 64)])
+def test_decodes_of_two_warps_rows_get_fewer_tiles_than_those_of_one(hopper, format, width):
     """Beside a prefill, which would otherwise wait for them."""
 
-    def tiles_to_one_of_the_prefill(queries):
-        shape = {"heads": (16, 1), "widths": (128, 128), "format": "e4m3fn"}
-        most = Counter()
-        for item in recorded_items(make_paged(hopper, [60000] * 3, [64, *[queries] * 2], **shape)):
-            most[item.query > 0] = max(most[item.query > 0], item.tiles)
-        return most[True] / most[False]
+    def tiles(queries):
+        shape = {"heads": (16, 1), "widths": (width, width), "format": format}
+        case = make_paged(hopper, [90000] * 3, [32, *[queries] * 2], **shape)
+        return tiles_to_one_of_the_prefill(case)
 
-    assert tiles_to_one_of_the_prefill(2) < 2 < tiles_to_one_of_the_prefill(1)
+    assert tiles(2) < 0.9 * tiles(1)
+
+
+def test_decodes_get_fewer_tiles_if_they_are_a_slight_part(hopper):
+    def tiles(length):
+        case = make_paged(hopper, [length, 30000], [6, 1], heads=(8, 1), widths=(128, 128))
+        return tiles_to_one_of_the_prefill(case)
+
+    assert tiles(150000) < 0.8 * tiles(30000)
+
+
+@each("rows", [129, 130, 160, 192, 193, 257, 400])
+@pytest.mark.parametrize(("format", "width"), [(None, 128), (None, 256), ("e4m3fn", 64)])
+def test_a_long_context_whose_last_item_takes_rows_from_the_one_before(hopper, format, width, rows):
+    shape = {"heads": (2, 2), "widths": (width, width), "format": format}
+    case = make_paged(hopper, [8192, 8191, 12000, 9000], [rows, rows, rows, 3], **shape)
+    with on_the_line():
+        case.check()
+
+
+@pytest.mark.parametrize(("call", "window"), [("batch_hnd", 70), ("asm", -1), ("varlen", -1)])
+def test_a_last_item_that_begins_within_a_query(hopper, call, window):
+    shape = {"heads": (14, 2), "widths": (128, 128), "window_left": window}
+    make_paged(hopper, [9000, 20000], [22, 41], **shape).check(call)
 
 
 @pytest.mark.parametrize(("length", "is_cut"), [(384, False), (640, True)])

@@ -1,70 +1,18 @@
-// How the host cuts up a call that follows the line, and what it takes each tile and item to cost.
+// How the host cuts up a call that follows the line.
 #pragma once
 
-#include <array>
 #include <cmath>
 
-#include "paged/sm90/block.cuh"
-#include "paged/sm90/gather.cuh"
+#include "paged/sm90/prices.cuh"
 
 namespace fmla::paged {
 
-// Costs count quarters of the time in which an SM gets a tile while all are reading.
-constexpr int kReadCost = 4, kItemCost = 20, kRareItemCost = 64;
-constexpr int kMostWhole = 6 * kReadCost;
 constexpr int kMostPieces = 20;  // of an item with several heads
-constexpr int kItemRows = kAttenders * kWarpRows;
 constexpr int kMostBands = 8, kLeastBandedTokens = 1024;
 
 // Several heads in an item change the order of sums, so a call that may not split has one.
 inline bool may_join_heads(const PagedAttentionParams& p, bool split) {
   return split && !p.cutting.most && !p.values.along_tokens;
-}
-
-inline int key_bytes(const PagedAttentionParams& p) {
-  return p.keys.channels * (p.format == Format::kPlain ? 2 : 1);
-}
-inline int most_rows(const PagedAttentionParams& p) { return p.q.queries * p.q.group; }
-
-// With two warps' rows, wide 16-bit tokens are done sooner by a warpgroup, which has less to merge.
-inline int few_rows(const PagedAttentionParams& p) {
-  const bool suits_groups =
-      p.format == Format::kPlain && p.values.channels > 64 && !p.values.along_tokens;
-  return suits_groups ? kWarpRows : kFewRows;
-}
-
-inline bool has_few_rows(const PagedAttentionParams& p) { return most_rows(p) <= few_rows(p); }
-inline int64_t all_heads(const PagedAttentionParams& p) {
-  return int64_t{p.requests} * p.q.cache_heads;
-}
-
-// The tokens that the table has room for in a request, at most and on average. Lengths are not
-// known here.
-inline int64_t most_room(const PagedAttentionParams& p) {
-  return int64_t{p.table.ids.columns} * p.table.page_size;
-}
-
-inline int64_t mean_room(const PagedAttentionParams& p) {
-  return most_room(p) / (p.table.starts ? std::max(p.requests, 1) : 1);
-}
-
-// So many requests that are much alike.
-struct Crowd {
-  int requests, queries;
-  int64_t tokens;  // on average
-};
-
-// A request with the most queries, and all the others. None is expected to be over `longest`.
-inline std::array<Crowd, 2> crowds_of(const PagedAttentionParams& p, int64_t longest) {
-  const int others = p.requests - 1;
-  const int64_t own = std::min(std::max<int64_t>(p.q.queries, mean_room(p)), longest);
-  if (others < 1) return {{{1, p.q.queries, own}, {0, p.q.queries, own}}};
-  const int queries = p.ragged.query_starts
-                          ? (std::max(p.ragged.total_queries - p.q.queries, 1) - 1) / others + 1
-                          : p.q.queries;
-  const int64_t tokens = p.table.starts ? (most_room(p) - own) / others : most_room(p);
-  return {
-      {{1, p.q.queries, own}, {others, std::min(queries, p.q.queries), std::min(tokens, longest)}}};
 }
 
 inline bool lie_by_token(const PagedAttentionParams& p) {
@@ -76,17 +24,6 @@ inline bool lie_by_token(const PagedAttentionParams& p) {
 inline bool wants_bands(const PagedAttentionParams& p, bool split) {
   return may_join_heads(p, split) && lie_by_token(p) && most_rows(p) > kWarpRows &&
          mean_room(p) >= kLeastBandedTokens;
-}
-
-// The cost of the longest item that is not worth a combine. Few rows take their time by the byte,
-// and the widest tiles have twice as many.
-inline int most_whole(const PagedAttentionParams& p) {
-  return has_few_rows(p) && key_bytes(p) > 3 * kLineBytes ? kMostWhole / 2 : kMostWhole;
-}
-
-// The widest tiles take a lone SM longer than others, and so do those that it must gather.
-inline int least_share(const PagedAttentionParams& p) {
-  return (p.keys.channels > 192 || (may_gather(p) && !is_unpaged(p)) ? 2 : 3) * kReadCost;
 }
 
 // Where a token's heads lie side by side, a tile takes several, so that memory is read in longer
@@ -165,67 +102,6 @@ inline bool has_rare_crossings(const PagedAttentionParams& p, const Tiling& tili
 inline bool has_few_items(const PagedAttentionParams& p, const Tiling& tiling) {
   const int sets = p.q.cache_heads >> tiling.head_bits_of(most_rows(p));
   return !p.cutting.most && !has_few_rows(p) && least_blocks(p, tiling) * sets <= p.processors;
-}
-
-// The softmax takes its time by the token, and narrow tokens have tiles of twice as many.
-inline int many_tile_cost(const PagedAttentionParams& p, int tile_rows) {
-  const bool encoded = p.format != Format::kPlain;
-  if (p.values.along_tokens) return encoded ? 24 : 12;
-  if (encoded && p.keys.channels == 128) return 13;
-  return tile_rows > 64 ? 9 : encoded ? 10 : 6;
-}
-
-// To begin and finish an item takes as long as so many tokens. The wider they are, the fewer.
-inline int many_item_tokens(const PagedAttentionParams& p) {
-  if (p.values.channels == 64) return 432;
-  return p.format == Format::kPlain && p.values.channels > 128 ? 208 : 352;
-}
-
-inline Price price_of_many_rows(const PagedAttentionParams& p, int tile_rows) {
-  const int tile = many_tile_cost(p, tile_rows);
-  const int item = p.values.along_tokens ? kItemCost : tile * many_item_tokens(p) / tile_rows;
-  return {item, Divisor(tile), item};
-}
-
-// Whether the longest prefill, even with no context, has more tiles than all the decodes.
-inline bool is_mostly_prefill(const PagedAttentionParams& p) {
-  const int64_t blocks = most_rows(p) / kItemRows;
-  return blocks * p.q.queries / 2 >= p.requests * mean_room(p);
-}
-
-// With two warps' rows, each warpgroup widens every 8-bit tile for itself. That is then the bound.
-inline int widening_cost(const PagedAttentionParams& p, int tile_rows) {
-  const int rows = crowds_of(p, most_room(p))[1].queries * p.q.group;
-  if (p.format == Format::kPlain || p.values.along_tokens || rows <= kWarpRows) return 0;
-  return tile_rows * (p.keys.channels + p.values.channels) / 4096;
-}
-
-// Beside many rows, few are not bound by memory alone. Where they are the lesser part, a price that
-// is too low would leave most SMs waiting for them, and one that is too high idles only a few.
-inline Price price_of_few_rows(const PagedAttentionParams& p, int tile_rows) {
-  const bool mixed = !has_few_rows(p), lesser = mixed && is_mostly_prefill(p);
-  const int read = kReadCost + (lesser ? 2 : mixed && tile_rows > 64);
-  const int tile = mixed ? std::max(read, widening_cost(p, tile_rows)) : read;
-  return {lesser ? kItemCost * 8 / 5 : kItemCost, Divisor(tile), most_whole(p) / kReadCost * tile};
-}
-
-// Whether the decodes have a third of the tiles, even if the prefill has the longest context.
-inline bool has_much_decode(const PagedAttentionParams& p, const Tiling& tiling) {
-  const auto [prefill, others] = crowds_of(p, most_room(p));
-  const double longest = std::max<int64_t>(p.longest, prefill.tokens);
-  const double all = prefill.tokens + 1.0 * others.requests * others.tokens;
-  return 2 * (all - longest) >= tiling.blocks_of(most_rows(p)) * longest;
-}
-
-// One warpgroup's rows read as much as both's, but are done a sixth sooner, and over wide 16-bit
-// tokens up to a third. That matters beside a prefill, unless they are the lesser part.
-inline void price_some_rows(const PagedAttentionParams& p, Tiling& tiling) {
-  if (most_rows(p) <= kGroupRows || p.values.along_tokens || is_mostly_prefill(p)) return;
-  const int tile = tiling.many.tile.value;
-  tiling.some_rows = kGroupRows;
-  const bool is_wide = key_bytes(p) > 2 * kLineBytes && has_much_decode(p, tiling);
-  const int saved = is_wide ? tile / 3 : (tile + 3) / 6;
-  tiling.some = {tiling.many.item, Divisor(tile - saved), tiling.many.most_whole};
 }
 
 // A last item that one warpgroup could take would run ahead, and its tokens be read twice.
