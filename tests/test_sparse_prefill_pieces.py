@@ -29,6 +29,13 @@ def test_pieces_are_for_queries_that_leave_processors_idle(h_q, b, topk, kernel,
     assert (way.kernel, way.pieces) == (kernel, pieces)
 
 
+@pytest.mark.parametrize(("b", "kernel"), [(30, Kernel.PIECES), (90, Kernel.FOLDED)])
+def test_pieces_must_gain_more_over_a_cache_that_l2_cannot_hold(b, kernel):
+    shape = {"call": Prefill, "h_q": 8, "b": b, "topk": 3072}
+    assert way_of(on_cpu("bf16", **shape)).kernel == Kernel.PIECES
+    assert way_of(on_cpu("bf16", tokens=90000, **shape)).kernel == kernel
+
+
 @pytest.mark.parametrize(
     ("h_q", "b", "parts", "dealt"),
     [

@@ -14,6 +14,8 @@ _UNPLANNED = 32  # requests, up to which Hopper's kernels never read the plan
 _MOST_TILES = 2**29  # of a call whose shares are counted in 32 bits, with its queries' costs
 _MOST_PIECES = 2048  # of a prefill, at up to 32 KiB of scratch each
 _PIECE_COST, _FOLD_COST = 0.7, 0.7  # estimates, in tiles; the first for each 8 rows
+_HELD_BYTES = 25 * 2**20  # by L2, each half of which keeps its own copy of a token
+_MISS_COST = 0.3  # an estimate, as a share of a turn's time, if L2 holds none of the tokens
 # Queries of a part, beside which one more block starts cheaply on half of the SMs; twice, on all.
 _FEWEST_DEALT = 8
 
@@ -93,9 +95,12 @@ def _prefill(extension: Any, params: SparseDecodeParams) -> Way:
     rows, parts, tiles = 8 if heads <= 8 else 16, params.sharing.parts, listed_tiles(params)
     piece_tiles = extension.folded_tiles(rows)
     pieces = -(-tiles // piece_tiles)
-    whole = -(-queries // parts) * tiles
+    turns = -(-queries // parts)
     by_pieces = -(-queries * pieces // parts) * (piece_tiles + _PIECE_COST * rows / 8) + _FOLD_COST
-    if by_pieces < whole and queries * pieces <= _MOST_PIECES:
+    # Pieces put idle SMs to work in the last turn, which gains less if memory is then the bound.
+    misses = 1 - _HELD_BYTES / max(params.selections[0].cache.data.nbytes, _HELD_BYTES)
+    by_pieces *= 1 + _MISS_COST * misses / max(turns, 1)
+    if by_pieces < turns * tiles and queries * pieces <= _MOST_PIECES:
         return Way(params, rows, Kernel.PIECES, pieces)
     return _dealt(Way(params, rows, Kernel.FOLDED))
 
