@@ -36,6 +36,11 @@ inline int64_t mean_room(const PagedAttentionParams& p) {
   return most_room(p) / (p.table.starts ? std::max(p.requests, 1) : 1);
 }
 
+// Of a request, for one cache head, if items have all their rows.
+inline int blocks_for(const PagedAttentionParams& p, int queries) {
+  return (queries * p.q.group - 1) / kItemRows + 1;
+}
+
 // So many requests that are much alike.
 struct Crowd {
   int requests, queries;
@@ -67,7 +72,7 @@ inline double decode_share(const PagedAttentionParams& p) {
   const double longest = std::max<int64_t>(p.longest, prefill.tokens);
   const double rest =
       std::max(prefill.tokens + 1.0 * others.requests * others.tokens - longest, 0.0);
-  return rest / (rest + std::max(((most_rows(p) - 1) / kItemRows + 1) * longest, 1.0));
+  return rest / (rest + std::max(blocks_for(p, prefill.queries) * longest, 1.0));
 }
 
 }  // namespace fmla::paged

@@ -50,7 +50,7 @@ inline int head_bits(const PagedAttentionParams& p, bool split, int tile_rows) {
 inline double tile_count(const PagedAttentionParams& p, int tile_bits) {
   double tiles = 0;
   for (const Crowd& crowd : crowds_of(p, most_room(p))) {
-    const int64_t blocks = (crowd.queries * p.q.group - 1) / kItemRows + 1;
+    const int blocks = blocks_for(p, crowd.queries);
     tiles += std::ceil(std::ldexp(crowd.tokens, -tile_bits)) * blocks * crowd.requests;
   }
   return tiles * p.q.cache_heads;
