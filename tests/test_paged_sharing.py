@@ -63,20 +63,35 @@ def test_short_items_that_nearly_fill_the_sms_stay_whole(hopper):
     assert len(items) == len({item.block for item in items}) == 2 * blocks
 
 
-def tiles_to_one_of_the_prefill(case):
+def tiles_to_one_of_the_prefill(items):
     """The most that a part takes of a decode, over the most that one takes of the first request."""
     most = Counter()
-    for item in case.recorded_items():
+    for item in items:
         most[item.query > 0] = max(most[item.query > 0], item.tiles)
     return most[True] / most[False]
 
 
+def test_decodes_of_half_an_item_get_more_tiles_than_a_prefill(hopper):
+    """Their tiles take less time."""
+    case = make_paged(hopper, [30000] * 5, [40, 6, 6, 6, 6], heads=(8, 1), widths=(128, 128))
+    assert tiles_to_one_of_the_prefill(recorded_items(case)) > 1
+
+
 @pytest.mark.parametrize(("width", "least", "most"), [(128, 1.1, 1.3), (256, 1.4, 1.6)])
-def test_decodes_of_half_an_item_get_more_tiles_than_a_prefill(hopper, width, least, most):
-    """Their tiles take less time. There are too many for each to have parts of its own."""
+def test_decodes_of_half_an_item_gain_more_over_wide_tokens(hopper, width, least, most):
+    """There are too many for each to have parts of its own."""
     lengths, queries = [30000, *[30000] * 3, *[9] * 130], [24, *[6] * 133]
     case = make_paged(hopper, lengths, queries, heads=(8, 1), widths=(width, width))
-    assert least < tiles_to_one_of_the_prefill(case) < most
+    assert least < tiles_to_one_of_the_prefill(case.recorded_items()) < most
+
+
+def test_a_prefills_tile_is_worth_two_8_bit_ones_of_one_warp_but_not_of_two(hopper):
+    def tiles(queries):
+        shape = {"heads": (16, 1), "widths": (128, 128), "format": "e4m3fn"}
+        case = make_paged(hopper, [60000] * 3, [64, *[queries] * 2], **shape)
+        return tiles_to_one_of_the_prefill(recorded_items(case))
+
+    assert tiles(2) < 2 < tiles(1)
 
 
 @pytest.mark.parametrize(("format", "width"), [("e4m3fn", 128), ("e4m3fn", 256), (None, 64)])
@@ -86,7 +101,7 @@ def test_decodes_of_two_warps_rows_get_fewer_tiles_than_those_of_one(hopper, for
     def tiles(queries):
         shape = {"heads": (16, 1), "widths": (width, width), "format": format}
         case = make_paged(hopper, [90000] * 3, [32, *[queries] * 2], **shape)
-        return tiles_to_one_of_the_prefill(case)
+        return tiles_to_one_of_the_prefill(case.recorded_items())
 
     assert tiles(2) < 0.9 * tiles(1)
 
@@ -94,7 +109,7 @@ def test_decodes_of_two_warps_rows_get_fewer_tiles_than_those_of_one(hopper, for
 def test_decodes_get_fewer_tiles_if_they_are_a_slight_part(hopper):
     def tiles(length):
         case = make_paged(hopper, [length, 30000], [6, 1], heads=(8, 1), widths=(128, 128))
-        return tiles_to_one_of_the_prefill(case)
+        return tiles_to_one_of_the_prefill(case.recorded_items())
 
     assert tiles(150000) < 0.8 * tiles(30000)
 
