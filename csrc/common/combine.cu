@@ -22,7 +22,7 @@ constexpr int kRowVectors = kValueWidth / 8;
 template <class Element>
 struct LatentPieces {
   using Stored = StoredFor<Element>;
-  static constexpr int kThreads = kUsualThreads;
+  static constexpr int kThreads = kUsualThreads, kFew = 2;
   const Results& r;
   SplitRecord record;
   Place place;
@@ -102,7 +102,7 @@ struct ListedPieces : LatentPieces<Element> {
 template <class Element>
 struct ItemPieces {
   using Stored = StoredFor<Element>;
-  static constexpr int kThreads = kUsualThreads;
+  static constexpr int kThreads = kUsualThreads, kFew = 2;
   const ItemResults& r;
   ItemRecord record;
 
@@ -142,6 +142,25 @@ struct ItemPieces {
   }
 };
 
+// The few blocks that merge a large item in three or four pieces would each take several turns.
+struct LargeItemPieces : ItemPieces<Bfloat16> {
+  using ItemPieces::ItemPieces;
+  static constexpr int kFew = 4;
+};
+
+// The fewer pieces there are, the more vectors of each a thread takes at once.
+template <class Element, int kInFlight, int kFew, class Pieces>
+FMLA_DEVICE void merge_by_count(const Pieces& from) {
+  constexpr int kOfTwo = Pieces::Stored::kInFlightOfTwo;
+  if (from.record.splits > kFew) {
+    merge<Element, kInFlight, 1>(from);
+  } else if (from.record.splits > 2) {
+    merge<Element, kFew, kOfTwo * 2 / kFew>(from);
+  } else if (from.record.splits == 2) {
+    merge<Element, 2, kOfTwo>(from);
+  }
+}
+
 // The next kernel waits only for this one, which may have had nothing to merge.
 FMLA_DEVICE void end_after_previous_kernel() {
   if (blockIdx.x == 0) wait_for_previous_kernel();
@@ -152,11 +171,7 @@ __global__ void __launch_bounds__(Pieces::kThreads, kProcessorThreads / Pieces::
     combine_kernel(const Arguments results) {
   let_next_kernel_start();
   const Pieces from(results);
-  if (from.record.splits > 2) {
-    merge<Element, Pieces::Stored::kInFlight, 1>(from);
-  } else if (from.record.splits == 2) {
-    merge<Element, 2, Pieces::Stored::kInFlightOfTwo>(from);
-  }
+  merge_by_count<Element, Pieces::Stored::kInFlight, Pieces::kFew>(from);
   end_after_previous_kernel();
 }
 
@@ -180,13 +195,7 @@ __global__ void __launch_bounds__(kUsualThreads, 2)
         {args.results, load_early(args.listing.records[blocks.quotient(slot)]), slot},
         slot,
         {turn & halved, 1 << halved}};
-    if (from.record.splits > 4) {
-      merge<Element, std::min(Stored::kInFlight, 8), 1>(from);  // as registers allow
-    } else if (from.record.splits > 2) {
-      merge<Element, 4, Stored::kInFlightOfTwo / 2>(from);
-    } else if (from.record.splits == 2) {
-      merge<Element, 2, Stored::kInFlightOfTwo>(from);
-    }
+    merge_by_count<Element, std::min(Stored::kInFlight, 8), 4>(from);  // as registers allow
   }
   end_after_previous_kernel();
 }
@@ -242,9 +251,15 @@ void launch_combine(const Results& results, const Sharing& sharing, Stream strea
 void launch_combine(const ItemResults& results, bool busy, Stream stream) {
   const int vectors = results.slot_rows * results.row_vectors.value;
   int runs = (vectors - 1) / (kUsualThreads * Floats::kInFlightOfTwo) + 1;
-  if (busy) runs = std::min(runs, 2);  // more would start in waves, and delay the next kernel
+  const bool large = busy && runs > 2;
+  if (large) runs = 2;  // more would start in waves, and delay the next kernel
   if (results.cutting.most) runs = (results.parts - 1) / results.record_count + 1;
   const LaunchShape shape{.grid = dim3(results.record_count, runs), .threads = kUsualThreads};
+#ifndef __HIP__
+  if (large && results.has_float16_pieces() && !results.cutting.most) {
+    return launch<combine_kernel<Bfloat16, LargeItemPieces, ItemResults>>(shape, results, stream);
+  }
+#endif
   if (results.q.out_dtype == Dtype::kBfloat16) {
     launch<combine_kernel<Bfloat16, ItemPieces<Bfloat16>, ItemResults>>(shape, results, stream);
   } else {
