@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import torch
 
 from flash_mla_rocm.device import hardware
 
@@ -77,12 +78,48 @@ def test_decodes_of_half_an_item_get_more_tiles_than_a_prefill(hopper):
     assert tiles_to_one_of_the_prefill(recorded_items(case)) > 1
 
 
-@pytest.mark.parametrize(("width", "least", "most"), [(128, 1.1, 1.3), (256, 1.4, 1.6)])
+@pytest.mark.parametrize(
+    ("width", "least", "most"), [(128, 1.1, 1.3), (192, 1.4, 1.6), (256, 0.95, 1.05)]
+)
 def test_decodes_of_half_an_item_gain_more_over_wide_tokens(hopper, width, least, most):
-    """There are too many for each to have parts of its own."""
+    """The widest are paced instead. There are too many for each to have parts of its own."""
     lengths, queries = [30000, *[30000] * 3, *[9] * 130], [24, *[6] * 133]
     case = make_paged(hopper, lengths, queries, heads=(8, 1), widths=(width, width))
     assert least < tiles_to_one_of_the_prefill(case.recorded_items()) < most
+
+
+def test_paced_decodes_and_a_prefill_that_nearly_fill_the_sms_stay_whole(hopper):
+    requests = hardware(hopper).processors // 2 - 6
+    queries = [23, *[5] * (requests - 1)]
+    case = make_paged(hopper, [3000] * requests, queries, heads=(22, 2), widths=(256, 256))
+    items = recorded_items(case)
+    assert len(items) == len({item.block for item in items}) == 2 * (requests + 1)
+
+
+@each("window_left", [-1, 700])
+@each("page_size", [8, 16, 256])
+@each("prefill", [6, 30])
+def test_paced_pieces_among_others(hopper, prefill, page_size, window_left):
+    """Tiles that are trimmed or lack a page, and shared pieces, come between paced ones."""
+    lengths = [2500, *[1 + 613 * request % 3000 for request in range(1, 70)]]
+    queries = [prefill, *[1 + request % 6 for request in range(1, 70)]]
+    shape = {"heads": (20, 2), "widths": (256, 256), "page_size": page_size}
+    case = make_paged(hopper, lengths, queries, window_left=window_left, **shape)
+    case.table[::3, 900 // page_size] = -1
+    with on_the_line():
+        case.check()
+
+
+@each("pieces", [2, 3, 4, 5])
+@each("dtype", [torch.bfloat16, torch.float16])
+@each("width", [64, 192, 256])
+def test_items_in_a_few_pieces(hopper, width, dtype, pieces):
+    """The combine has a way for each count."""
+    requests = hardware(hopper).processors // pieces
+    shape = {"heads": (15, 1), "widths": (width, width), "dtype": dtype}
+    sinks = per_head(hopper, -1, 9, 15)
+    items = recorded_items(make_paged(hopper, [5000] * requests, 7, sinks=sinks, **shape))
+    assert pieces in Counter(item.query for item in items).values()
 
 
 def test_a_prefills_tile_is_worth_two_8_bit_ones_of_one_warp_but_not_of_two(hopper):

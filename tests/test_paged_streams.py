@@ -1,4 +1,4 @@
-"""Hopper's short loops for the tiles that all of a prefill's rows see, and the ways out of them."""
+"""Hopper's short loops for the tiles that all of an item's rows see, and the ways out of them."""
 
 from .cases import each, each_mask
 from .paged_cases import each_native_widths, make_paged
@@ -44,3 +44,27 @@ def test_a_page_past_the_cache_spoils_every_row(hopper, page_size):
 @each_native_widths
 def test_an_unpaged_cache(hopper, widths):
     prefill(hopper, widths=widths).check("varlen")
+
+
+def wide_decodes(device, **options):
+    """An SM takes several items that share no tokens, and whose lengths end all over a tile."""
+    lengths = [700 + request for request in range(150)]
+    return make_paged(device, lengths, 8, heads=(28, 2), **options)
+
+
+@each("format", [None, "e4m3fn", "int8"])
+@each_native_widths
+def test_decodes_in_pages_of_one_token(hopper, widths, format):
+    case = wide_decodes(hopper, widths=widths, format=format, page_size=1)
+    case.table[::7, 300] = -1
+    case.table[3::7, 699] = -1
+    case.check()
+
+
+@each_mask
+@each("page_size", [1, 8, 32])
+@each("format", [None, "e4m3fn"])
+def test_the_tile_after_a_loop_may_end_anywhere(hopper, format, page_size, causal):
+    lengths = [1150 + 5 * request for request in range(28)]
+    shape = {"heads": (32, 4), "widths": (64, 64), "format": format, "page_size": page_size}
+    make_paged(hopper, lengths, 40, causal=causal, **shape).check()

@@ -54,6 +54,10 @@ bool repays_prefetch(const PagedAttentionParams& p, const Work& work) {
   return p.memo.filled || !is_too_short_to_cut(p, work.tiling);
 }
 
+bool paces_tiles(const PagedAttentionParams& p, const Work& work) {
+  return wants_pacing(p) && !work.tiling.dealt_parts;
+}
+
 void launch_merge(const PagedAttentionParams& p, const Work& work, Stream stream) {
   const int blocks = work.tiling.blocks_of(most_rows(p));
   const int64_t most_tiles = all_heads(p) * blocks * mean_room(p) >> work.tiling.tile_bits;

@@ -21,6 +21,13 @@ FMLA_DEVICE void store_global(uint4* target, uint4 v, L2Policy policy) {
 }
 
 // These have no branch.
+FMLA_DEVICE int load_global_if(bool live, const int* address, int otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.u32 %0, [%2]; }"
+               : "+r"(otherwise)
+               : "r"(uint32_t{live}), "l"(address));
+  return otherwise;
+}
+
 FMLA_DEVICE void store_global_if(bool live, uint64_t address, uint2 v) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3}; }" ::"r"(
                    uint32_t{live}),

@@ -137,6 +137,18 @@ class Barrier {
     return done;
   }
 
+  // Waits, but not for long.
+  FMLA_DEVICE bool completes_soon(int phase) const {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "  selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address()), "r"(phase)
+        : "memory");
+    return done;
+  }
+
   FMLA_DEVICE void wait(int phase) const {
     asm volatile(
         "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"

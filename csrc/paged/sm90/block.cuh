@@ -61,6 +61,9 @@ struct Shape {
   // Whether the softmax is the bound of a prefill, and not the products.
   static constexpr bool kNarrow = kKeys == 64;
 
+  // Whether tiles are so large that a call may have fewer on their way than there is room for.
+  static constexpr bool kMayPace = kGroupProducts && !kEncoded && kKeys == 256;
+
   // Whether the queries of a shared piece can come as a tile does, in a stage ahead of its first.
   using StagedQueries = Rows<2 * kGroupRows, kKeys, 2>;
   static constexpr bool kStagesQueries =
@@ -72,8 +75,11 @@ struct Shape {
   static constexpr int kWideBytes = kWidens ? 2 * kSharedTokens * (kKeys + kValues) * 2 : 0;
   static constexpr int kRoomBytes =
       kCrowded ? kAttenders * kOwnBytes + kWideBytes : std::max(kAttenders * kOwnBytes, kWideBytes);
-  static constexpr int kStages = std::min(
-      ((kEncoded ? 222 : 224) * 1024 - kRoomBytes) / (kKeyBytes + kValueBytes), kMostStages);
+  // Token scales need 2 KiB. Without them, widened keys of 192 have a sixth stage, which their
+  // gather needs. Other shapes are no faster for one more.
+  static constexpr int kKibibytes = !kEncoded || (kWidens && !kOptions && kKeys == 192) ? 224 : 222;
+  static constexpr int kStages =
+      std::min((kKibibytes * 1024 - kRoomBytes) / (kKeyBytes + kValueBytes), kMostStages);
   static_assert(kStages >= kCopiers, "or a copier could miss a whole phase of a stage");
 };
 
@@ -98,7 +104,8 @@ struct Arguments {
   Source keys, values;
   bool boxes;    // whether the copy engine can take both keys and values
   bool gathers;  // whether a Gather can copy the tiles that it cannot
-  bool streams;  // whether `stream` may take the tiles that all of a prefill's rows see
+  bool streams;  // whether `stream` may take the tiles that all of a shared piece's rows see
+  bool paces;    // whether the values of a piece that is not shared wait for the tile before
   int box_rows;
   bool prefetches;
   Timeline timeline;

@@ -3,6 +3,7 @@
 // kernel before has ended.
 #pragma once
 
+#include "paged/sm90/query_copies.cuh"
 #include "paged/sm90/stream.cuh"
 
 namespace fmla::paged {
@@ -26,17 +27,22 @@ class Copier {
       const int end = uniform(piece.end_tile);
       int tile = uniform(piece.begin_tile) + skipped;
       if (has_staged_queries<Shape>(piece) && --tile < uniform(piece.begin_tile)) {
-        copy_queries(piece.item);
+        copy_queries(filler_, piece.item);
         if (first) memory_.begun[0].arrive_if(lane_id() == 0);  // as `wants_order` has it
         tile += kCopiers, filler_.stage.advance(kCopiers), first = false;
       }
       Ids next = look_up(piece, tile);
-      while (tile < end) {
-        const Ids ids = next;
-        next = look_up(piece, tile + kCopiers);
-        if (ids.boxed) filler_.pace();
-        copy(piece, filler_.rotated(piece, tile), ids, first && wants_order(piece));
-        tile += kCopiers, filler_.stage.advance(kCopiers), first = false;
+      // After the block's first tile, `stream` may take a piece from its beginning.
+      for (bool streams_first = kStreamsAtOnce && !first; tile < end; streams_first = false) {
+        if (!streams_first) [[likely]] {
+          const Ids ids = next;
+          next = look_up(piece, tile + kCopiers);
+          if (ids.boxed) filler_.pace();
+          copy(piece, filler_.rotated(piece, tile), ids, first && wants_order(piece));
+          tile += kCopiers, filler_.stage.advance(kCopiers), first = false;
+        } else if (Shape::kWidens) {
+          prefetch_queries<Shape>(args_.work.results, piece.item, index);
+        }
         if constexpr (Shape::kGroupProducts) stream(filler_, piece, tile, next);
       }
       skipped = tile - end, first = false;
@@ -46,6 +52,7 @@ class Copier {
  private:
   using Ids = typename Filler<Shape>::Ids;
   static constexpr int kLaneRows = Filler<Shape>::kLaneRows, kLooks = 8;
+  static constexpr bool kStreamsAtOnce = Shape::kGroupProducts && Shape::kHoldsTwoSteps;
   // Where tiles are widened, that is the bound, and a prefetch only delays a short call.
   static constexpr bool kPrefetches = !Shape::Values::kAlongTokens && !Shape::kWidens;
 
@@ -77,12 +84,6 @@ class Copier {
       prefetch_row<typename Shape::Values>(slot.in(args_.values.pages));
     }
     sync_warp();
-  }
-
-  template <class Layout>
-  static FMLA_DEVICE void prefetch_row(const std::byte* row) {
-#pragma unroll
-    for (int byte = 0; byte < Layout::kRowBytes; byte += kLineBytes) prefetch_line(row + byte);
   }
 
   FMLA_DEVICE Ids look_up(const Piece& piece, int tile) const {
@@ -164,24 +165,10 @@ class Copier {
     filler_.hand_over(note, boxed && whole);
   }
 
-  FMLA_DEVICE void copy_queries(const Item& item) {
-    const ItemResults& results = args_.work.results;
-    memory_.stages.wait_for_room(filler_.stage);
-#pragma unroll 1
-    for (int first = 0; first < 2 * kGroupRows; first += kWarpSize) {
-      const Row row = item.row(results.group, first + fresh_lane_id());
-      const auto* const own = static_cast<const std::byte*>(results.q.nope.data) +
-                              (row.live ? 2 * row.offset(results.q.nope) : 0);
-      copy_rows<typename Shape::StagedQueries>(own, kRunBytes, memory_.keys(filler_.stage), first,
-                                               lanes_where(row.live));
-    }
-    filler_.fill(0);
-  }
-
   FMLA_DEVICE void copy_boxes(const Piece& piece, Slot own, const Barrier& barrier) {
     const L2Policy policy =
         filler_.shares_tokens(piece.item) ? L2Policy::kNormal : L2Policy::kEvictFirst;
-    filler_.ask_for_boxes(own, barrier, policy);
+    filler_.ask_for_boxes(own, barrier, policy, args_.paces && !any_lane(is_shared(piece)));
     copy_scales<kLaneRows>(fresh_lane_id() * kLaneRows, own, true);
     filler_.mark_all_present();
   }

@@ -48,14 +48,24 @@ struct Filler {
 
   // Three tiles on their way keep memory busy. More would only queue up in front of the block's
   // other loads, such as those of its next piece. With two stages to a copier, it can wait for its
-  // last tile and never miss that phase.
+  // last tile and never miss that phase. Beside wideners, six stages are too small to need it.
   FMLA_DEVICE void pace() const {
-    if (Shape::kStages == 2 * kCopiers) memory.stages.wait_for_contents(stage.previous(kCopiers));
+    if (Shape::kStages != 2 * kCopiers || Shape::kWidens) return;
+    memory.stages.wait_for_contents(stage.previous(kCopiers));
   }
 
-  // Waits for room first.
+  // Its stage may have been filled again by the time this warp looks, but not drained again.
+  FMLA_DEVICE void wait_for_tile_before() const {
+    const auto at = stage.previous();
+    while (any_lane(!memory.stages.filled[at.entry()].completes_soon(at.phase()) &
+                    !memory.stages.drained[at.entry()].has_completed(at.phase()))) {
+    }
+  }
+
+  // Waits for room first. If `paced`, the last values also wait for the tile before.
   template <bool kOneHead = false>
-  FMLA_DEVICE void ask_for_boxes(Slot own, const Barrier& landed, L2Policy policy) const {
+  FMLA_DEVICE void ask_for_boxes(Slot own, const Barrier& landed, L2Policy policy,
+                                 bool paced = false) const {
     constexpr int kTogether = 4;
     const uint32_t keys = memory.keys(stage);
     const int rows = box_rows();
@@ -69,12 +79,20 @@ struct Filler {
                     kOneHead ? own.head : from_lane(own.head, lane)};
       }
       if (first == 0) memory.stages.wait_for_room(stage);
-      if (elect_lane()) {
+      const auto ask_for_keys = [&] {
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
           Shape::Keys::copy_boxes(args.keys, keys, first + i * rows, slots[i],
                                   {args.key_map, landed, policy});
         }
+      };
+      if constexpr (Shape::kMayPace) {
+        if (elect_lane()) ask_for_keys();
+        sync_warp();
+        if (paced && first + kTogether * rows == Shape::kRows) wait_for_tile_before();
+      }
+      if (elect_lane()) {
+        if constexpr (!Shape::kMayPace) ask_for_keys();
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
           Shape::Values::copy_boxes(args.values, keys + Shape::kKeyBytes, first + i * rows,

@@ -131,6 +131,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 Work work_of(const PagedAttentionParams& p);
 PartOrder order_of(const PagedAttentionParams& p, const Work& work);
 bool repays_prefetch(const PagedAttentionParams& p, const Work& work);
+bool paces_tiles(const PagedAttentionParams& p, const Work& work);
 void launch_merge(const PagedAttentionParams& p, const Work& work, Stream stream);
 
 template <class Shape>
@@ -141,6 +142,7 @@ void launch_shape(const PagedAttentionParams& p, const Work& work, Stream stream
   args.boxes = args.keys.boxes && args.values.boxes;
   args.gathers = may_gather(p);
   args.streams = (args.boxes ? Shape::kNarrow : args.gathers) && !args.scoring.token_scales;
+  args.paces = paces_tiles(p, work);
   args.box_rows = box_rows(p, Shape::kRows);
   args.prefetches = args.boxes && repays_prefetch(p, work);
   args.timeline = p.timeline;

@@ -54,6 +54,12 @@ inline Planes planes_of(const Pages& pages, const PagedAttentionParams& p, int64
           {p.table.pages, pages.page_stride_bytes}};
 }
 
+template <class Layout>
+FMLA_DEVICE void prefetch_row(const std::byte* row) {
+#pragma unroll
+  for (int byte = 0; byte < Layout::kRowBytes; byte += kLineBytes) prefetch_line(row + byte);
+}
+
 // For runs along channels. Lanes take up to 128 bytes of a row; an absent row becomes zeros.
 template <class Layout>
 FMLA_DEVICE void copy_rows(const std::byte* own, int64_t run_stride, uint32_t tile, int first_row,

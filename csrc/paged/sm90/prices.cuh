@@ -41,12 +41,21 @@ inline Price price_of_many_rows(const PagedAttentionParams& p, int tile_rows) {
   return {item, Divisor(tile), item};
 }
 
+// Three of the largest tiles on their way to each SM are far more than memory needs. Every load
+// then queues behind them, and a prefill, which holds two of its three stages, waits for each tile.
+// Paced decodes leave the queues short, and get a tile about as often as a prefill does.
+inline bool wants_pacing(const PagedAttentionParams& p) {
+  const bool boxed = is_unpaged(p) || p.table.page_size % (kStepTokens / 2) == 0;
+  if (key_bytes(p) <= 3 * kLineBytes || !boxed || has_few_rows(p) || p.cutting.most) return false;
+  return most_rows(p) <= kGroupRows || (!is_mostly_prefill(p) && decode_share(p) >= 0.4);
+}
+
 // Beside many rows, few are not bound by memory alone. Narrow tokens have more of a softmax, and
 // with two warps' rows each warpgroup weighs and widens every tile.
 inline int mixed_tile_cost(const PagedAttentionParams& p, int tile_rows) {
   const bool two = crowds_of(p, most_room(p))[1].queries * p.q.group > kWarpRows;
   if (p.values.along_tokens) return kReadCost + (tile_rows > 64);
-  if (p.format == Format::kPlain) return tile_rows > 64 ? 5 + two : kReadCost;
+  if (p.format == Format::kPlain) return tile_rows > 64 ? 5 + two : kReadCost + wants_pacing(p);
   if (p.values.channels == 128) return two ? 8 : 5;
   return two ? 6 : kReadCost;
 }
@@ -62,9 +71,10 @@ inline Price price_of_few_rows(const PagedAttentionParams& p, int tile_rows) {
 }
 
 // One warpgroup's rows read as much as both's, but are done a sixth sooner, and over wide 16-bit
-// tokens up to a third. That matters beside a prefill, unless they are the lesser part.
+// tokens up to a third. That matters beside a prefill, unless they are the lesser part or paced.
 inline void price_some_rows(const PagedAttentionParams& p, Tiling& tiling) {
   if (most_rows(p) <= kGroupRows || p.values.along_tokens || is_mostly_prefill(p)) return;
+  if (wants_pacing(p)) return;
   const int tile = tiling.many.tile.value;
   tiling.some_rows = kGroupRows;
   const bool is_wide = key_bytes(p) > 2 * kLineBytes && decode_share(p) >= 1.0 / 3;

@@ -1,11 +1,21 @@
-// A copier's short loops, for the tiles of a prefill that every row sees whole. The attenders need
-// the instructions that this spares, and a gather needs the time.
+// A copier's short loops, for the tiles of a shared piece that every row sees whole. The attenders
+// need the instructions that this spares, and a gather needs the time.
 #pragma once
 
 #include "paged/sm90/filler.cuh"
 #include "paged/sm90/gather.cuh"
 
 namespace fmla::paged {
+
+// As Batch::page_of, or -1. The load comes last, since whatever else might set the result would
+// wait for it.
+FMLA_DEVICE int start_page_of(const Batch& batch, const Sequence& s, int token, bool wanted) {
+  const uint32_t entry = batch.page_size.quotient(token);
+  const auto& ids = batch.table.ids;
+  return load_global_if(wanted & (ids.data != nullptr),
+                        ids.data + (s.listed + entry * ids.column_stride),
+                        wanted ? static_cast<int>(s.listed) + entry : -1);
+}
 
 // Calls copy(pages, this lane's token) for each tile before `stop`, until one lacks a page.
 template <bool kBoxed, class Shape, class Copy>
@@ -15,6 +25,8 @@ FMLA_DEVICE void stream_tiles(Filler<Shape>& filler, const Piece& piece, int& ti
   const Sequence sequence = piece.sequence;
   const int begin = uniform(piece.begin_tile), end = uniform(piece.end_tile);
   const int own_row = fresh_lane_id() * (kBoxed ? kLaneRows : 1);
+  const int rows = kBoxed ? filler.box_rows() : 1;
+  const int unseen = uniform((piece.seen.end + rows - 1) & -rows);  // the first box or token
   int copied = uniform(filler.rotated(piece, tile));
 #pragma unroll 1
   do {
@@ -28,7 +40,7 @@ FMLA_DEVICE void stream_tiles(Filler<Shape>& filler, const Piece& piece, int& ti
 #pragma unroll
     for (int i = 0; i < kPages; ++i) {
       const int next = copied * Shape::kRows + i * kWarpSize + own_row;
-      ids.pages[i] = filler.args.work.batch.page_of(sequence, next);
+      ids.pages[i] = start_page_of(filler.args.work.batch, sequence, next, next < unseen);
     }
     copy(own, token);
     if (Shape::kOptions) filler.mark_all_present();
@@ -43,11 +55,14 @@ FMLA_DEVICE void stream(Filler<Shape>& filler, const Piece& piece, int& tile,
                         typename Filler<Shape>::Ids& ids) {
   const Arguments& args = filler.args;
   const Span seen = piece.seen_by_all;
-  const int stop = uniform(min(piece.end_tile, seen.end >> piece.token_bits)) - kCopiers;
+  const int stop = uniform(min(piece.end_tile, seen.end >> piece.token_bits));
   if (any_lane(!args.streams | (tile >= stop) | (tile << piece.token_bits < seen.begin))) return;
-  // Such an item has one head, and its tokens are likely in L2, which leaves time for short bursts.
-  if (!any_lane(is_shared(piece)) || !filler.shares_tokens(piece.item)) return;
-  const int head = uniform(piece.item.first_head);
+  if (!any_lane(is_shared(piece))) return;
+  // Tokens that no other item wants come from afar. The loop's boxes would let them stay in L2, and
+  // the few stages of the widest 8-bit tiles leave no time for its short bursts.
+  const bool needs_l2 = (Shape::kNarrow && args.boxes) || (Shape::kWidens && Shape::kCrowded);
+  if (needs_l2 && !filler.shares_tokens(piece.item)) return;
+  const int head = uniform(piece.item.first_head);  // a shared piece has only one
   if (Shape::kNarrow && args.boxes) {
     return stream_tiles<true>(filler, piece, tile, stop, ids, [&](auto own, int token) {
       filler.pace();
